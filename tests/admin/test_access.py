@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from relay.admin.http.access import ADMIN
+from relay.admin.operations.caller import ADMIN
 from tests.admin.api import MESSAGE, Api
 
 pytestmark = pytest.mark.relay(

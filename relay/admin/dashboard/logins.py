@@ -12,7 +12,8 @@ from typing import Final
 
 from aiohttp import web
 
-from relay.admin.http.access import ADMIN, Access, Caller
+from relay.admin.http.access import Access
+from relay.admin.operations.caller import ADMIN, Caller
 from relay.config.values import MissingSecret
 from relay.core.model import NEVER
 from relay.store.change import Change, Note

@@ -13,8 +13,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from relay.admin.dashboard.logins import Logins
-from relay.admin.http.access import ADMIN, Access, require_same_origin
+from relay.admin.http.access import Access, require_same_origin
 from relay.admin.http.request_bodies import Bodies
+from relay.admin.operations.caller import ADMIN
 from relay.admin.operations.problems import Problem, decoded
 from relay.admin.operations.requests import Request
 from relay.config.settings import Settings

@@ -5,10 +5,10 @@ import json
 import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from http import HTTPStatus
-from typing import Final, Literal, NamedTuple
 
 from aiohttp import web
 
+from relay.admin.operations.caller import ADMIN, Caller
 from relay.admin.operations.problems import Problem
 from relay.admin.private_files import TOKEN_FILE, write_whole
 from relay.config.settings import Settings
@@ -16,14 +16,6 @@ from relay.config.values import MissingSecret, Secret
 from relay.log import log
 from relay.store.database import StoreError
 from relay.store.store import Store
-
-
-class Caller(NamedTuple):
-    role: Literal["admin", "user", "metrics"]
-    user: str = ""
-
-
-ADMIN: Final = Caller("admin")
 
 
 async def _nobody(_: web.Request) -> None:
@@ -68,13 +60,16 @@ class Access:
     async def caller(self, request: web.Request) -> Caller:
         """Raises Problem. A browser adds no bearer token by itself, so only cookies need more care."""
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
+        if is_bearer := scheme.lower() == "bearer":
             caller = self.by_token(token.strip())
         elif caller := await self.by_cookie(request):
             require_same_origin(request)
         if caller is None:
             raise Problem(HTTPStatus.UNAUTHORIZED, "give a valid token, as in `Authorization: Bearer TOKEN`")
-        return caller
+        address = (request.remote or "").removeprefix("::ffff:").partition("%")[0]
+        return Caller(
+            caller.role, caller.user, caller.via or ("token" if is_bearer else "dashboard"), address
+        )
 
     def by_token(self, token: str) -> Caller | None:
         """A token that two roles share gets the lesser."""

@@ -26,8 +26,8 @@ def describe(operations: Collection[AnyOperation]) -> Json:
     references, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     reference = dict(zip(types, references, strict=True))
     failure = _content("What went wrong.", reference[Failure])
-    for kind, method in {one.request: one.method for one in operations}.items():
-        _add_other_spellings(schemas, kind, in_body=method == "POST")
+    for kind, has_body in {one.request: one.has_body for one in operations}.items():
+        _add_other_spellings(schemas, kind, in_body=has_body)
     paths: dict[str, Json] = {}
     for operation in operations:
         entry = paths.setdefault(operation.path, {})[operation.method.lower()] = {
@@ -77,22 +77,26 @@ def _add_other_spellings(schemas: Json, kind: type[Request], *, in_body: bool) -
 
 
 def _inputs(operation: AnyOperation, reference: Json, schema: Json) -> Json:
-    if operation.method != "POST":
-        return {
-            "parameters": [
-                {
-                    "name": name,
-                    "in": "path" if f"{{{name}}}" in operation.path else "query",
-                    "required": name in schema["required"],
-                    "description": field.get("description", ""),
-                    "schema": field,
-                }
-                for name, field in schema["properties"].items()
-            ]
+    in_path = [name for name in schema["properties"] if f"{{{name}}}" in operation.path]
+    parameters = [
+        {
+            "name": name,
+            "in": "path" if name in in_path else "query",
+            "required": name in schema["required"],
+            "description": field.get("description", ""),
+            "schema": field,
         }
-    inputs: Json = {
-        "requestBody": _content("The request.", reference) | {"required": bool(schema["required"])}
-    }
+        for name, field in schema["properties"].items()
+        if name in in_path or not operation.has_body
+    ]
+    if not operation.has_body:
+        return {"parameters": parameters}
+    required = [name for name in schema["required"] if name not in in_path]
+    inputs: Json = {}
+    if in_path:
+        others = {name: field for name, field in schema["properties"].items() if name not in in_path}
+        inputs["parameters"], reference = parameters, schema | {"properties": others, "required": required}
+    inputs["requestBody"] = _content("The request.", reference) | {"required": bool(required)}
     if operation is catalog.IMPORT:
         inputs["requestBody"]["content"]["text/csv"] = {"schema": _TEXT}
         reason = {"name": "reason", "in": "query", "description": "With text/csv: as in the JSON request."}

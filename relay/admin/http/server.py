@@ -13,15 +13,16 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from relay.admin.http import openapi
-from relay.admin.http.access import Access, Caller
+from relay.admin.http.access import Access
 from relay.admin.http.departure import while_connected
 from relay.admin.http.request_bodies import Bodies, largest_submission
 from relay.admin.operations import catalog
+from relay.admin.operations.caller import Caller
 from relay.admin.operations.catalog import AnyOperation
 from relay.admin.operations.decoding import LARGEST_REQUEST, fields_of, read_request, words_of
 from relay.admin.operations.long_poll import seconds_to_wait
-from relay.admin.operations.problems import Problem, invalid, misshapen, own_fault
-from relay.admin.operations.registry import Operations
+from relay.admin.operations.problems import Problem, decoded, invalid, misshapen, own_fault
+from relay.admin.operations.registry import Operations, require_allowed
 from relay.admin.operations.requests import ListSuppressions, Request
 from relay.admin.operations.results import Failure
 from relay.admin.operations.sheets import BATCH, as_csv, as_utf8
@@ -138,12 +139,13 @@ class HttpPort:
             await runner.cleanup()
 
     async def _operate(self, operation: AnyOperation, request: web.Request) -> web.Response:
-        caller = await self.access.require(request, "user" if operation.for_users else "admin")
-        if operation.method != "POST":
+        caller = await self.access.caller(request)
+        require_allowed(operation, caller)  # Before any body is read.
+        if not operation.has_body:
             return await self._call(operation, _from_url(operation, request), request, caller)
         # Ignoring a field could turn a narrow change into a wide one.
         if request.query_string and not _is_file(operation, request):
-            raise invalid("a POST takes its fields as JSON in the body, not in the URL")
+            raise invalid(f"a {operation.method} takes its fields as JSON in the body, not in the URL")
         if request.content.is_eof() and (size := request.content_length) is not None and size <= LARGE:
             # Most are here whole by now.
             asked = _from_body(operation, request.content.read_nowait(), request)
@@ -163,17 +165,12 @@ class HttpPort:
     async def _call(
         self, operation: AnyOperation, asked: Any, request: web.Request, caller: Caller
     ) -> web.Response:
-        if caller.role == "user":
-            asked = msgspec.structs.replace(asked, user=caller.user)
         if seconds_to_wait(asked):
             async with while_connected(request):
-                return json_response(await self.operations.call(operation, asked), operation.status)
-        more = {}
-        if operation is catalog.SUBMIT:
-            more["client_address"] = (request.remote or "").removeprefix("::ffff:").partition("%")[0]
-            if (key := request.headers.get("Idempotency-Key")) is not None:
-                asked = msgspec.structs.replace(asked, idempotency_key=key)
-        return json_response(await self.operations.call(operation, asked, **more), operation.status)
+                return json_response(await self.operations.call(operation, asked, caller), operation.status)
+        if operation is catalog.SUBMIT and (key := request.headers.get("Idempotency-Key")) is not None:
+            asked = msgspec.structs.replace(asked, idempotency_key=key)
+        return json_response(await self.operations.call(operation, asked, caller), operation.status)
 
     async def _export(self, request: web.Request) -> web.StreamResponse:
         await self.access.require(request)
@@ -227,6 +224,8 @@ def _is_file(operation: AnyOperation, request: web.Request) -> bool:
 
 
 def _from_body(operation: AnyOperation, body: bytes, request: web.Request) -> Any:
+    if request.match_info:  # The names in the path are fields too, and outrank the body's.
+        body = msgspec.json.encode(decoded(body or b"{}", dict[str, msgspec.Raw]) | request.match_info)
     if not _is_file(operation, request):
         return read_request(body or b"{}", operation.request)
     try:

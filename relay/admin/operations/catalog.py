@@ -13,13 +13,23 @@ Given = TypeVar("Given")
 @dataclass(frozen=True, eq=False)
 class Operation(Generic[Asked, Given]):
     name: str
-    method: Literal["GET", "POST", "DELETE"]
+    method: Literal["GET", "POST", "PUT", "DELETE"]
     path: str  # A name in braces is a field of the request.
     request: type[Asked]
     result: type[Given]
     summary: str
     status: int = 200
-    for_users: bool = False  # A user's token may call it, and then sets the request's `user`.
+    # Without this, only the admin may call it. With it, so may a user's token, and `Operations.call` then
+    # sets the request's `user` to that user. The handler must show and change only what is that user's.
+    for_users: bool = False
+
+    def __post_init__(self) -> None:
+        if self.for_users and "user" not in self.request.__struct_fields__:
+            raise TypeError(f"{self.name} is open to users, so its request needs a field `user`")
+
+    @property
+    def has_body(self) -> bool:
+        return self.method in ("POST", "PUT")
 
 
 def _change(action: str, summary: str) -> Operation[asks.ChangeQueue, gives.Changed]:

@@ -1,9 +1,13 @@
 """All the operations of one queue. The API, the dashboard and the commands only present them."""
 
+import inspect
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
+from msgspec.structs import replace
+
+from relay.admin.operations.caller import ADMIN, Caller
 from relay.admin.operations.catalog import AnyOperation, Asked, Given, Operation
 from relay.admin.operations.long_poll import LongPolls
 from relay.admin.operations.problems import Problem
@@ -17,14 +21,27 @@ class Operations:
     def __init__(self, polls: LongPolls, health: Callable[[], Awaitable[Health]]) -> None:
         self.polls, self.health = polls, health
         self.offered: dict[AnyOperation, Callable[..., Awaitable[Any]]] = {}
+        self._told_of_caller: set[AnyOperation] = set()
 
     def offer(self, operation: Operation[Asked, Given], handler: Callable[[Asked], Awaitable[Given]]) -> None:
+        """A handler that has a parameter named `caller` is told who asks."""
         self.offered[operation] = handler
+        if "caller" in inspect.signature(handler).parameters:
+            self._told_of_caller.add(operation)
 
-    async def call(self, operation: Operation[Asked, Given], request: Asked, **more: str) -> Given:
-        """Raises Problem. `more` is what the transport knows: a submission's `client_address`."""
+    async def call(self, operation: Operation[Asked, Given], request: Asked, caller: Caller = ADMIN) -> Given:
+        """Raises Problem. Whatever a user's token asks for, the request is about that user alone."""
+        require_allowed(operation, caller)
+        if caller.role == "user":
+            request = replace(request, user=caller.user)
+        more = {"caller": caller} if operation in self._told_of_caller else {}
         try:
             result: Given = await self.offered[operation](request, **more)
         except StoreError as error:
             raise Problem(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
         return result
+
+
+def require_allowed(operation: AnyOperation, caller: Caller) -> None:
+    if caller.role != "admin" and not (caller.role == "user" and operation.for_users):
+        raise Problem(HTTPStatus.FORBIDDEN, "this needs the admin's token")

@@ -7,6 +7,7 @@ from typing import Final
 
 import msgspec
 
+from relay.admin.operations.caller import ADMIN, Caller
 from relay.admin.operations.problems import Problem, invalid
 from relay.admin.operations.requests import Submission
 from relay.admin.operations.results import Refusal, Submitted
@@ -39,13 +40,13 @@ _PARTS: Final = ("reply_to", "subject", "text", "html", "headers", "attachments"
 _parts_of: Final = attrgetter(*_PARTS)
 
 
-async def submit(admission: Admission, request: Submission, client_address: str = "") -> Submitted:
+async def submit(admission: Admission, request: Submission, caller: Caller = ADMIN) -> Submitted:
     settings = admission.settings()
     if request.user is not None and request.user not in settings.users:
         raise invalid(f"user: there is no user {request.user[:40]!r}")
     sender, recipients = _addresses(request, settings.limits.recipients)
     try:
-        envelope = admission.begin(Client(client_address, True, request.user or ""), sender)
+        envelope = admission.begin(Client(caller.address, True, request.user or ""), sender)
     except Refused as refusal:
         raise Problem(
             HTTPStatus.FORBIDDEN if refusal.status == "5.7.1" else _status(refusal), refusal.text
