@@ -65,6 +65,7 @@ def _confined(given: Settings, sink: Sink) -> Settings:
         routes=(Route(name="sink", hosts=(MailHost.read(sink.address),), tls="off"),),
         dns=Dns(servers=(NameServer.read(sink.address),)),  # Never asked, since the route takes all mail.
         sources=(),
+        aliases_file=given.aliases_file if os.access(given.aliases_file or "", os.R_OK) else None,
         delivery=replace(given.delivery, only_to=None, ca_file=None, doubt=_FIRST_RETRIES),
         destinations={
             "*": replace(given.destinations["*"], backoff=(*_FIRST_RETRIES, *durations("5m")), rate=None)

@@ -6,6 +6,7 @@ import socket
 from pathlib import Path
 
 from relay.admin.control.wire import socket_address
+from relay.config.environment import variables_for
 from relay.config.load import build_settings
 from relay.config.tables import read_file
 from relay.store.folder import DataFolder
@@ -16,7 +17,7 @@ def data_dir_of(config: Path | None) -> Path:
     raw = {"hostname": "unset"} | {
         key: value for key, value in (read_file(config) if config else {}).items() if key == "data_dir"
     }
-    environ = {key: value for key, value in os.environ.items() if key == "RELAY_DATA_DIR"}
+    environ = variables_for("data_dir", os.environ)
     return build_settings(raw, config.absolute().parent if config else Path.cwd(), environ).data_dir
 
 

@@ -7,8 +7,9 @@ from random import Random
 from typing import Final
 
 from relay.clock import Clock
-from relay.config.aliases import Aliases
+from relay.config.aliases import Aliases, watched_aliases
 from relay.config.settings import Settings
+from relay.config.watched import Watched
 from relay.core.model import NEVER
 from relay.delivery import refresh_tokens
 from relay.delivery.connector import Connector
@@ -21,6 +22,7 @@ from relay.intake.admission import Admission
 from relay.intake.recipients import RecipientChecks
 from relay.intake.turned_away import TurnedAway
 from relay.queue.arrivals import Arrivals
+from relay.queue.copies import Copies
 from relay.queue.dsns import Dsns
 from relay.queue.suppressions import Suppressions
 from relay.queue.transitions import Transitions
@@ -83,7 +85,7 @@ class OpenQueue:
 
     def __init__(self, settings: Settings, clock: Clock, rng: Random, store: Store) -> None:
         self.clock, self.store, self._rng = clock, store, rng
-        self._settings, self._aliases = settings, Aliases(settings.aliases)
+        self._settings, self._aliases = settings, watched_aliases(settings)
         self._connector = self.connector_for(settings, None)
         self.arrivals = Arrivals(self.settings, clock, rng, store.ids)
         dsns = Dsns(self.settings, self.aliases, self.arrivals, store)
@@ -98,9 +100,10 @@ class OpenQueue:
             self.settings, self.aliases, self.router, clock, store, self.suppressions, self.scheduler,
             self.turned_away,
         )  # fmt: skip
+        copies = Copies(self.settings, self.aliases, self.arrivals, store.files)
         self.admission = Admission(
             self.settings, self.router, clock, store, self.arrivals, self.transitions, recipients,
-            Reports(self.settings, clock, store, self.feedback), self.scheduler, self.turned_away,
+            Reports(self.settings, clock, store, self.feedback), self.scheduler, self.turned_away, copies,
         )  # fmt: skip
         self.feed = EventFeed(store)
         self.webhooks = Webhooks(self.settings, clock, store, self.feed)
@@ -109,7 +112,7 @@ class OpenQueue:
         return self._settings
 
     def aliases(self) -> Aliases:
-        return self._aliases
+        return self._aliases.current()
 
     def connector(self) -> Connector:
         return self._connector
@@ -122,9 +125,9 @@ class OpenQueue:
         policies, tokens = _StoredPolicies(store, self.clock), _StoredTokens(store)
         return Connector(settings, policies, tokens, self.clock, self._rng, store.folder.scratch, previous)
 
-    def reconfigure(self, settings: Settings, connector: Connector) -> None:
+    def reconfigure(self, settings: Settings, aliases: Watched[Aliases], connector: Connector) -> None:
         old, old_router = self._settings, self.router()
-        self._settings, self._aliases, self._connector = settings, Aliases(settings.aliases), connector
+        self._settings, self._aliases, self._connector = settings, aliases, connector
         self.scheduler.reconfigured(old, old_router)
         self.webhooks.reconfigured()
 

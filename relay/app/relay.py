@@ -15,6 +15,7 @@ from relay.app.housekeeping import Housekeeping
 from relay.app.operations import operations_of
 from relay.app.queue import OpenQueue, open_queue
 from relay.clock import Clock
+from relay.config.aliases import watched_aliases
 from relay.config.errors import SettingsError
 from relay.config.settings import Settings
 from relay.core.model import NEVER
@@ -194,10 +195,11 @@ class Relay:
         for name, (before, after) in fixed.items():
             if before != after:
                 raise SettingsError(name, "cannot change while the relay runs; restart it")
+        aliases = watched_aliases(settings)
         connector = self.queue.connector_for(settings, self.queue.connector())
         self.listeners.open(settings.listeners)
         self.settings = settings
-        self.queue.reconfigure(settings, connector)
+        self.queue.reconfigure(settings, aliases, connector)
         try:
             if self.http:
                 await self.http.access.make_admin_token()

@@ -14,6 +14,7 @@ from relay.admin.operations.catalog import Asked, Given, Operation
 from relay.admin.operations.problems import Problem
 from relay.app.folders import connect, data_dir_of, dev_folder, is_locked, is_running
 from relay.cli import output
+from relay.config.environment import variables_for
 from relay.config.load import load_settings
 from relay.config.settings import Settings, Storage
 from relay.store.folder import DataFolder, FolderInUse
@@ -34,7 +35,9 @@ class Link:
         """With `may_create`, the command makes sense before the first start."""
         context, self._config = click.get_current_context(), output.config_path()
         self._needs_relay = needs_relay
-        self._may_create = may_create and bool(self._config or os.environ.get("RELAY_DATA_DIR"))
+        self._may_create = may_create and bool(
+            self._config or any(variables_for("data_dir", os.environ).values())
+        )
         self._stopped: StoppedQueue | None = None
         self.folder = data_dir_of(self._config)
         dev = dev_folder(self.folder)

@@ -10,6 +10,7 @@ from click.shell_completion import get_completion_class
 
 from relay.cli import output
 from relay.cli.options import one_of
+from relay.config.aliases import watched_aliases
 from relay.config.checks import leaves
 from relay.config.load import load_settings
 from relay.config.render import plain
@@ -34,6 +35,7 @@ def check_config(quiet: bool) -> None:
     settings = load_settings(config)
     load(settings)
     server_contexts(settings.listeners)
+    watched_aliases(settings)
     for where, value in leaves(settings):
         try:
             if isinstance(value, Secret):

@@ -19,6 +19,7 @@ _MAY_BE_ZERO: Final = re.compile(
 )
 _DOMAIN_PATTERN: Final = re.compile(r"[\w*?-][\w*?.-]*|\[[\w:.]+\]")
 _ADDRESS_PATTERN: Final = re.compile(rf"[^\s,<]+@(?:{_DOMAIN_PATTERN.pattern})|[\w?.+-]*\*[\w*?.+-]*|")
+_NEEDED_FIELDS: Final = ("From", "Content-Type", "Content-Transfer-Encoding")
 _FIELD_NAME: Final = re.compile(r"[!-9;-~]+")
 
 
@@ -166,6 +167,8 @@ def _check_listener(listener: Listener, where: str) -> None:
         raise SettingsError(f"{where}.certificate", f'is required with tls = "{listener.tls}"')
     if listener.tls == "off" and listener.certificate:
         raise SettingsError(f"{where}.tls", 'must be "starttls" or "implicit" for the certificate to be used')
+    if listener.tls == "off" and listener.legacy_tls:
+        raise SettingsError(f"{where}.tls", 'must be "starttls" or "implicit" for legacy_tls to apply')
     _refuse_open_relay(listener.trusted_networks, f"{where}.trusted_networks")
     _refuse_open_relay(listener.proxy_from, f"{where}.proxy_from")  # A balancer can claim any address.
 
@@ -203,6 +206,13 @@ def _check_route(route: Route, where: str, settings: Settings) -> None:
     for name, value in route.headers.items():
         if not _FIELD_NAME.fullmatch(name) or not value.isprintable():
             raise SettingsError(f"{where}.headers", f"{name!r} needs a plain name and a value on one line")
+    for name in route.remove_headers.patterns:
+        if not _FIELD_NAME.fullmatch(name):
+            raise SettingsError(
+                f"{where}.remove_headers", f"{name!r} is not a header's name; leave out any colon"
+            )
+    if needed := next((name for name in _NEEDED_FIELDS if name in route.remove_headers), None):
+        raise SettingsError(f"{where}.remove_headers", f"would remove {needed}, which mail cannot do without")
     if route.key and not route.certificate:
         raise SettingsError(f"{where}.certificate", "is required with a key")
     if route.fallback == route.name:

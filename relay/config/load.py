@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from relay.config import defaults
 from relay.config.checks import check
-from relay.config.environment import blaming_variables, with_environment
+from relay.config.environment import Environment
 from relay.config.errors import SettingsError, key_path
 from relay.config.settings import Settings
 from relay.config.tables import Raw, read_file, read_table
@@ -24,12 +24,11 @@ def load_settings(path: Path | None, environ: Mapping[str, str] = os.environ) ->
 
 def build_settings(raw: Raw, folder: Path, environ: Mapping[str, str] | None = None) -> Settings:
     """`raw` is a settings file's content, and relative paths start at `folder`."""
-    # Check the file alone first, so that what is merged into it meets the right shapes.
-    read_table(Settings, {"hostname": "unset"} | raw, folder)
-    raw = {"data_dir": "relay-data"} | with_environment(raw, environ or {})
+    environment = Environment(environ or {})
+    raw = {"data_dir": "relay-data"} | environment.over(raw, Settings)
     raw["classes"] = defaults.with_built_in_classes(raw.get("classes", {}))
     raw["destinations"] = defaults.with_built_in_destinations(_by_ascii_name(raw.get("destinations", {})))
-    with blaming_variables(environ or {}):
+    with environment.blamed():
         settings = read_table(Settings, raw, folder)
         routes = tuple(replace(route, name=route.name or str(route.hosts[0])) for route in settings.routes)
         settings = replace(settings, routes=routes)

@@ -7,7 +7,7 @@ from typing import Annotated, Final, Literal
 
 from msgspec.structs import replace
 
-from relay.config.environment import blaming_variables, with_environment
+from relay.config.environment import Environment, variables_for
 from relay.config.errors import SettingsError
 from relay.config.tables import Table, doc, read_file, read_table
 from relay.config.values import Domain, Duration, Secret, SmtpUrl, reachable
@@ -90,10 +90,9 @@ def _for_listener(config: Path | None, environ: Mapping[str, str]) -> Sendmail:
 
     given = read_file(config) if config else {}
     raw = {"hostname": "unset", "listeners": given.get("listeners", [{}])}
-    read_table(Settings, raw, Path())
-    chosen = {name: environ[name] for name in ("RELAY_LISTEN", "RELAY_TRUSTED_NETWORKS") if name in environ}
-    with blaming_variables(chosen):
-        listeners = read_table(Settings, with_environment(raw, chosen), Path()).listeners
+    environment = Environment(variables_for("listeners", environ))
+    with environment.blamed():
+        listeners = read_table(Settings, environment.over(raw, Settings), Path()).listeners
     usable = {}
     for listener in listeners:
         endpoint = reachable(listener.address.endpoint)

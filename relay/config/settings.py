@@ -51,6 +51,7 @@ class Listener(Table, frozen=True, kw_only=True):
     key: Annotated[Path | None, doc("PEM private key. Default: in the certificate's file.", "relay.key")] = (
         None
     )
+    legacy_tls: Annotated[bool, doc("Also take TLS 1.0, TLS 1.1 and weak keys, for old printers.")] = False
     mail_class: Annotated[str, doc("The class of mail that names none.")] = field(
         default="default", name="class"
     )
@@ -269,6 +270,9 @@ class Route(Caps, frozen=True, kw_only=True):
         Address | None,
         doc("Replaces the null sender, for hosts that refuse it.", "mailer-daemon@example.com"),
     ] = None
+    remove_headers: Annotated[
+        Patterns, doc("Patterns for fields to remove, before signing.", ["X-Originating-IP"])
+    ] = Patterns()
     headers: Annotated[dict[str, str], doc("Fields to set.", {"X-SES-CONFIGURATION-SET": "app"})] = field(
         default_factory=dict
     )
@@ -400,6 +404,12 @@ class Settings(Table, frozen=True, kw_only=True):
     stop_timeout: Annotated[Duration, doc("How long a clean stop waits for mail in flight.")] = Duration(30)
     postmaster: Annotated[
         Address | None, doc("Gets <postmaster>'s mail and undeliverable DSNs.", "ops@example.com")
+    ] = None
+    copy_to: Annotated[
+        Address | None, doc("Gets a blind copy of all submitted mail.", "archive@example.com")
+    ] = None
+    aliases_file: Annotated[
+        Path | None, doc("Aliases for this machine's own names, in sendmail's format.", "/etc/aliases")
     ] = None
     listeners: tuple[Listener, ...] = (Listener(),)
     users: dict[str, User] = field(default_factory=dict)

@@ -54,6 +54,13 @@ def is_table(hint: Any) -> bool:
     return isinstance(hint, type) and issubclass(hint, Table)
 
 
+def secret_named_by(kind: type[Table], key: str) -> str | None:
+    """The secret x, if the key is x, x_file or x_env."""
+    fields = fields_of(kind)
+    name = key if key in fields else re.sub(r"_(file|env)\Z", "", key)
+    return name if name in fields and bare_type(fields[name].type) is Secret else None
+
+
 def read_file(path: Path) -> Raw:
     try:
         text = path.read_text("utf-8-sig")
@@ -86,11 +93,16 @@ def read_table(kind: type[T], raw: Raw, folder: Path) -> T:
     return table
 
 
+def check_shape(kind: type[Table], raw: Raw) -> None:
+    """Like `read_table`, but a required key may be missing, since the environment may yet give it."""
+    _Reader(kind, Path(), is_whole=False).table(kind, raw, "")
+
+
 class _Reader:
     """Walks the tables itself, since msgspec's errors leave out a table's name, and converts the leaves."""
 
-    def __init__(self, top: type[Table], folder: Path) -> None:
-        self._top, self._folder = top, folder
+    def __init__(self, top: type[Table], folder: Path, *, is_whole: bool = True) -> None:
+        self._top, self._folder, self._is_whole = top, folder, is_whole
 
     def table(self, kind: type[Table], raw: object, where: str) -> Any:
         fields, values = fields_of(kind), {}
@@ -99,13 +111,15 @@ class _Reader:
             path = key_path(where, key)
             if key in fields:
                 name, value = key, self._value(fields[key].type, value, path)
-            elif how in ("file", "env") and name in fields and bare_type(fields[name].type) is Secret:
+            elif secret_named_by(kind, key):
                 value = self._secret(how, value, path)
             else:
                 raise SettingsError(path, f"there is no such setting; {self._hint(kind, key, value, where)}")
             if fields[name].name in values:
                 raise SettingsError(path, f"give only one of {name}, {name}_file and {name}_env")
             values[fields[name].name] = value
+        if not self._is_whole:
+            return None
         for key, field in fields.items():
             if field.required and field.name not in values:
                 raise SettingsError(key_path(where, key), "is required")

@@ -2,10 +2,11 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from relay.config.errors import SettingsError
 from relay.log import log
 
 T = TypeVar("T")
@@ -21,22 +22,22 @@ def _fingerprint(path: Path) -> tuple[int, ...]:
 
 
 class Watched(Generic[T]):
-    """`build` is called at once, and whatever it raises then reaches the caller.
+    """`build` is called at once, and whatever it raises then reaches the caller. It may add to `paths`.
 
-    Later it is called when a file has changed. If it then raises ValueError or OSError, the last good
+    Later it is called when a file has changed. If it then finds the file unusable, the last good
     value stays in use, so that a half-renewed certificate stops no mail. Without `keep_last_good`, the
     error reaches each caller of `current` until the file is mended.
     """
 
     def __init__(
         self,
-        paths: Iterable[Path | None],
+        paths: Sequence[Path | None],
         build: Callable[[], T],
         *,
         every: float = 1.0,
         keep_last_good: bool = True,
     ) -> None:
-        self._paths = [path for path in paths if path]
+        self._paths = paths
         self._build = build
         self._every = every
         self._keep_last_good = keep_last_good
@@ -53,13 +54,13 @@ class Watched(Generic[T]):
         return self._value
 
     def _look(self) -> list[tuple[int, ...]]:
-        return [_fingerprint(path) for path in self._paths]
+        return [_fingerprint(path) for path in self._paths if path]
 
     def _rebuild(self) -> None:
-        files = ", ".join(map(str, self._paths))
+        files = ", ".join(str(path) for path in self._paths if path)
         try:
             self._value = self._build()
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, SettingsError) as error:
             if not self._keep_last_good:
                 raise
             log.error("files.unusable", files=files, error=str(error), action="keeping the previous version")

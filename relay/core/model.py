@@ -176,6 +176,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     envid: str = ""  # RFC 3461 §4.4, still in xtext.
     ret: str = ""  # RFC 3461 §4.3: "FULL", "HDRS" or nothing.
     is_report: bool = False  # A DSN that we wrote or, if it has a client, a stranger's mail that we pass on.
+    is_copy: bool = False  # For `copy_to`. It counts as a report too: nobody is told if it fails.
     is_dead_letter: bool = False  # An undeliverable report on its way to the postmaster.
     author_checked: bool = False  # Its From domain is not its envelope's, and its user was allowed to use it.
     unsubscribe_link: bool = False  # Each recipient gets a copy of its own, with its own link.

@@ -14,6 +14,7 @@ from relay.config.settings import Settings, Source
 from relay.core.hosts import in_order, is_guarded
 from relay.core.model import Cause, Outcome, Scope, Stage, Verdict
 from relay.core.verdict import trouble
+from relay.delivery.dns.hosts_file import HostsFile
 from relay.delivery.dns.resolver import DnsTrouble, Resolver
 from relay.delivery.handshake import Handshake, HandshakeTools
 from relay.delivery.loading import load
@@ -65,6 +66,7 @@ class Connector:
         self._tools: HandshakeTools = HandshakeTools(
             settings.delivery.timeouts, self.classifier, contexts, tokens, self.router.our_names, clock.now
         )
+        self._hosts_file = HostsFile()
         self._dead_until = Recent[tuple[str, int], float](10_000)
 
     async def candidates(
@@ -147,9 +149,13 @@ class Connector:
     async def _look_up(
         self, target: Target, host: str, version: Literal[4, 6], fresh: bool
     ) -> tuple[str, ...]:
-        # Only the system knows the hosts file and the search domains, where an admin's hosts may be.
+        # An admin's own host may be in the hosts file, or under a search domain that only the system knows.
         is_address = ":" in host or host.replace(".", "").isdigit()
-        if not target.route or is_address or (self._settings.dns.servers and host != "localhost"):
+        is_admins = bool(target.route and target.route.hosts) and not is_address
+        own_servers = self._settings.dns.servers and host != "localhost"
+        if is_admins and own_servers and (listed := self._hosts_file.addresses(host, version)) is not None:
+            return listed
+        if own_servers or not is_admins:
             return (await self.resolver.addresses(host, version, fresh=fresh)).addresses
         family = socket.AF_INET if version == 4 else socket.AF_INET6
         try:

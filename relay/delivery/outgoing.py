@@ -21,7 +21,7 @@ from relay.core.address import domain_of
 from relay.core.bounces.provider_ids import ECHO_FIELDS
 from relay.core.mime import reencoding
 from relay.core.mime.canonical import body_hash
-from relay.core.mime.header_edits import fitted, rewrite_from, set_fields
+from relay.core.mime.header_edits import fitted, rewrite_from, set_fields, without_matching
 from relay.core.mime.header_encoding import custom_field
 from relay.core.mime.headers import LONGEST_FROM, field_value, field_values, from_domain
 from relay.core.mime.mailboxes import entries
@@ -115,16 +115,19 @@ def _outgoing(content: Content, offer: Capabilities) -> Outgoing:
     return Outgoing(content, size, offer.eight_bit, offer.utf8 and is_utf8([head]))
 
 
+def _echoed_field(route: Route) -> str:
+    return ECHO_FIELDS[route.feedback.provider].lower() if route.feedback else ""
+
+
 def _route_fields(route: Route) -> bytes:
     """Without the field that its provider echoes, which `stamps` has set already."""
-    echoed = ECHO_FIELDS[route.feedback.provider].lower() if route.feedback else ""
     whole = {name: custom_field(name, text) for name, text in route.headers.items()}
-    return b"".join(text for name, text in whole.items() if name.lower() != echoed)
+    return b"".join(text for name, text in whole.items() if name.lower() != _echoed_field(route))
 
 
 def _new_from(message: Message, route: Route) -> str | None:
     """Providers that refuse a null sender also refuse our reports' From, which is no address of theirs."""
-    is_our_report = message.options.is_report and not message.client
+    is_our_report = message.options.is_report and not (message.client or message.options.is_copy)
     return route.rewrite_from or (route.bounce_sender if is_our_report else None)
 
 
@@ -137,6 +140,10 @@ def _replaced_fields(route: Route | None) -> tuple[bytes, ...]:
 def _rewritten(message: Message, head: bytes, route: Route | None) -> bytes:
     if route and (address := _new_from(message, route)):
         head = rewrite_from(head, address)
+    if route and route.remove_headers:
+        head = without_matching(
+            head, lambda name: name in route.remove_headers and name != _echoed_field(route)
+        )
     if route and route.headers:
         head = set_fields(head, _route_fields(route))
     return head
@@ -295,7 +302,7 @@ class Preparer:
 
         `international` says that the sender or a recipient in the envelope is not ASCII.
         """
-        if route is not None and (route.headers or _new_from(message, route)):
+        if route is not None and (route.headers or route.remove_headers or _new_from(message, route)):
             return None
         offer = _worth_using(offer, content.head, international)
         if _repairs(content.head, content.traits, offer) is not _NO_REPAIRS:

@@ -11,14 +11,13 @@ from relay.config.settings import Route, Settings
 from relay.core.address import domain_of
 from relay.core.bounces.provider_ids import ECHO_FIELDS, with_echo
 from relay.core.bounces.return_path import seal
-from relay.core.mime.header_edits import set_fields, without
+from relay.core.mime.header_edits import set_fields, signed_names, without
 from relay.core.mime.header_encoding import custom_field, field
 from relay.core.mime.headers import field_value, field_values
 from relay.core.model import Content, Recipient
 from relay.core.suppression.links import PATH, Links, Subscription
 
 _END_OF_FIELD: Final = re.compile(rb"\n(?![ \t])")
-_SIGNED_NAMES: Final = re.compile(rb"(?:\A|;)\s*h\s*=([^;]*)")
 _NOT_IN_AN_IDENTIFIER: Final = re.compile(r"[^\w.-]", re.ASCII)
 _ONE_CLICK: Final = b"List-Unsubscribe-Post: List-Unsubscribe=One-Click\r\n"  # RFC 8058 §3.1
 
@@ -67,11 +66,7 @@ class Stamps:
 
 def _is_signed(head: bytes, name: bytes) -> bool:
     """A signature of the application's that names a field breaks if that field is added or changed."""
-    return any(
-        name in b"".join(names.lower().split()).split(b":")
-        for signature in field_values(head, b"dkim-signature")
-        for names in _SIGNED_NAMES.findall(signature)
-    )
+    return any(name in signed_names(signature) for signature in field_values(head, b"dkim-signature"))
 
 
 def _may_add(head: bytes, name: bytes) -> bool:

@@ -14,7 +14,7 @@ from relay.core.ids import queue_id
 from relay.core.keys import FOREIGN_AUTHOR
 from relay.core.mime.fingerprint import fingerprint
 from relay.core.mime.headers import field_value
-from relay.core.model import NO_OPTIONS, Cause, Content, Options, Reason, Stage
+from relay.core.model import NO_OPTIONS, Cause, Content, Options, Outcome, Reason, Stage, Verdict
 from relay.core.rates import Allowance
 from relay.core.refused import Refused
 from relay.core.steering import UNSTEERED, Steering, read_steering
@@ -32,6 +32,7 @@ from relay.intake.recipients import RecipientChecks, SuppressedAddress
 from relay.intake.turned_away import Ground, TurnedAway
 from relay.log import log
 from relay.queue.arrivals import Arrivals
+from relay.queue.copies import Copies
 from relay.queue.transitions import Transitions
 from relay.scheduler.scheduler import Scheduler
 from relay.store.change import Change
@@ -40,6 +41,9 @@ from relay.store.files import remove
 from relay.store.store import Store
 
 _PASSED_ON: Final = Options(is_report=True)
+_DISCARDED: Final = Outcome(
+    Verdict.DELIVERED, Stage.LOCAL, "2.0.0", "Discarded: it is an alias for /dev/null"
+)
 
 
 class KeyReused(Refused):
@@ -74,10 +78,12 @@ class Admission:
         reports: Reports,
         scheduler: Scheduler,
         turned_away: TurnedAway,
+        copies: Copies,
     ) -> None:
         self.settings, self.recipients, self.turned_away = settings, recipients, turned_away
         self._router, self._clock, self._store, self._scheduler = router, clock, store, scheduler
         self._arrivals, self._transitions, self._reports = arrivals, transitions, reports
+        self._copies = copies
         self.draining = False
         self.budget = MemoryBudget()
         self._allowances: dict[tuple[str, Rate], Allowance] = {}
@@ -120,6 +126,8 @@ class Admission:
             change = await self._prepare(envelope, content, steering)
             if content.path:
                 await self._store.files.keep(content)
+            if self.settings().copy_to and change.arrivals:
+                change.arrivals += await self._copies.of(change.arrivals[0])
         except BaseException as error:
             remove(content.path)
             if isinstance(error, OSError | StoreError):
@@ -129,11 +137,11 @@ class Admission:
             if change.arrivals:
                 await self._scheduler.accept(change)  # If cancelled, the commit goes on and needs the file.
         except StoreError as error:
-            self._store.files.discard(content)
+            self._discard_bodies(content, change)
             raise _cannot_store(error) from None
         client = envelope.client
         if change.duplicate_of:
-            self._store.files.discard(content)
+            self._discard_bodies(content, change)
             for allowance in self._allowances_of(client.user) if change.arrivals else ():
                 allowance.use(-1, change.arrivals[0].message.created)
             if change.key_reused:
@@ -152,6 +160,10 @@ class Admission:
             user=client.user,
         )  # fmt: skip
         return Accepted(name, envelope.doomed)
+
+    def _discard_bodies(self, content: Content, change: Change) -> None:
+        for one in (content, *(arrival.content for arrival in change.arrivals[1:])):
+            self._store.files.discard(one)
 
     async def _prepare(self, envelope: Envelope, content: Content, given: Mapping[str, str] | None) -> Change:
         settings, client = self.settings(), envelope.client
@@ -198,8 +210,8 @@ class Admission:
         if steering.replace_key:
             submitter, key = _submitter(envelope), steering.replace_key
             change.replace_keys = [_digest(submitter, key, one.address.lower()) for one in addressees]
-        if envelope.doomed:
-            self._fail_doomed(envelope, change)
+        if envelope.doomed or envelope.discarded:
+            self._finish_at_once(envelope, change)
         if envelope.answers:
             change.notices = await self._reports.to_return_path(envelope.answers, content)
         return change
@@ -263,7 +275,7 @@ class Admission:
             return next(iter(envelope.doomed.values()))
         return None
 
-    def _fail_doomed(self, envelope: Envelope, change: Change) -> None:
+    def _finish_at_once(self, envelope: Envelope, change: Change) -> None:
         arrival, transitions = change.arrivals[0], self._transitions()
         transitions.change = change
         for row in arrival.rows:
@@ -273,6 +285,8 @@ class Admission:
                 transitions.fail(
                     row, Reason.SUPPRESSED if isinstance(refusal, SuppressedAddress) else Reason.UNDELIVERABLE
                 )
+            elif row.address in envelope.discarded:
+                transitions.delivered(row, _DISCARDED)
         transitions.write_reports({arrival.message.id: arrival.content})
 
     def _allowances_of(self, name: str) -> list[Allowance]:

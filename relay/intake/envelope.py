@@ -33,6 +33,7 @@ class Envelope(msgspec.Struct):
     named: set[str] = set()  # As the client gave them, in lower case, with those refused for good.
     addressees: dict[str, Addressee] = {}  # After aliases, by address.
     doomed: dict[str, Refused] = {}  # Those of them that were accepted only to be reported as failed.
+    discarded: tuple[str, ...] = ()  # Those of them that are aliases for /dev/null.
     listed: dict[str, list[Suppressed]] = {}  # Entries whose effect depends on the class.
     answers: list[Recipient] = []  # If the mail is for a return path: the rows that were sent with it.
     is_for_loop: bool = False  # The mail is for a feedback loop's address.

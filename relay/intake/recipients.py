@@ -103,7 +103,13 @@ class RecipientChecks:
             self._turned_away.note(Ground.UNTRUSTED, client.address, self._clock.now())
             raise Refused(550, "5.7.1", "Relaying denied: log in, or send from one of the trusted_networks")
 
-        targets, refusals = self._aliases().expand(address), {}
+        # Where sendmail has completed a bare name, it gives that name as the original recipient.
+        was_bare = bool(orcpt) and orcpt == f"rfc822;{text.rpartition('@')[0].replace('+', '+2B')}"
+        targets, refusals = self._aliases().expand(address, was_bare=was_bare), {}
+        if not targets:
+            envelope.addressees[address] = Addressee(address, "NEVER")
+            envelope.discarded += (address,)
+            return
         if len(envelope.addressees) + len(targets) > MOST_RECIPIENTS:
             raise _too_many()
         for target in targets if client.trusted and not envelope.is_report else ():

@@ -8,7 +8,7 @@ from relay.config.settings import Settings
 from relay.core.bounces.dsn import Action, write_dsn
 from relay.core.ids import queue_id
 from relay.core.mime.incoming import content_of
-from relay.core.model import Content, Message, Options, Recipient
+from relay.core.model import Content, Options, Recipient
 from relay.log import log
 from relay.queue.arrivals import Addressee, Arrivals
 from relay.store.change import Arrival
@@ -29,12 +29,17 @@ class Dsns:
     ) -> None:
         self._settings, self._aliases, self._arrivals, self._store = settings, aliases, arrivals, store
 
-    def report_on(self, action: Action, rows: Sequence[Recipient], content: Content | None) -> Arrival:
-        """One DSN for rows of one message. Without `content` it returns nothing of the original."""
+    def report_on(self, action: Action, rows: Sequence[Recipient], content: Content | None) -> list[Arrival]:
+        """One DSN for rows of one message, or none if its sender is an alias for /dev/null.
+
+        Without `content` it returns nothing of the original.
+        """
         settings, message = self._settings(), rows[0].message
         # The links in urgent mail may still be live, and a bounce is often read by someone else.
         whole = action == "failed" and message.mail_class != "urgent" and message.options.ret != "HDRS"
-        report, addressees = self._addressed(message.sender, _REPORT)
+        if not (addressees := self._addressees(message.sender)):
+            return []
+        report = self._arrivals.message("", len(addressees), "default", _REPORT)
         name, about = queue_id(report.id), queue_id(message.id)
         text = write_dsn(
             action,
@@ -51,18 +56,19 @@ class Dsns:
         log.info("dsn.queued", queue_id=name, about=about, action=action, to=message.sender)
         arrival = self._arrivals.arrival(report, content_of(text), addressees)
         arrival.about = tuple(row.id for row in rows)
-        return arrival
+        return [arrival]
 
-    async def copy_for_postmaster(self, rows: Sequence[Recipient]) -> Arrival:
+    async def copy_for_postmaster(self, rows: Sequence[Recipient]) -> list[Arrival]:
         """These rows of a report have failed, and a report has no sender to tell."""
+        if not (addressees := self._addressees(str(self._settings().postmaster))):
+            return []
         original = rows[0].message
         content = await self._store.files.copy(await self._store.content(original.id))
-        copy, addressees = self._addressed(str(self._settings().postmaster), _DEAD_LETTER)
+        copy = self._arrivals.message("", len(addressees), "default", _DEAD_LETTER)
         copy.message_id, copy.subject, copy.client = original.message_id, original.subject, original.client
         arrival = self._arrivals.arrival(copy, content, addressees)
         arrival.about = tuple(row.id for row in rows)
-        return arrival
+        return [arrival]
 
-    def _addressed(self, address: str, options: Options) -> tuple[Message, list[Addressee]]:
-        addressees = [Addressee(one) for one in self._aliases().expand(address)]
-        return self._arrivals.message("", len(addressees), "default", options), addressees
+    def _addressees(self, address: str) -> list[Addressee]:
+        return [Addressee(one) for one in self._aliases().expand(address)]

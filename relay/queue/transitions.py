@@ -139,7 +139,11 @@ class Transitions:
         ):
             self._note_evidence(row, Listing.SOFT_BOUNCES)
         options = row.message.options
-        if options.is_report and not options.is_dead_letter and self._settings.postmaster:
+        if (
+            options.is_report
+            and not (options.is_dead_letter or options.is_copy)
+            and self._settings.postmaster
+        ):
             self.dead_reports.setdefault(row.message.id, []).append(row)
         elif not row.notify or "FAILURE" in row.notify:
             self._owe(row, "failed")
@@ -181,7 +185,7 @@ class Transitions:
             # If the original is what breaks it, report without. Failing that, the event still tells.
             for content in (contents.get(number), None):
                 try:
-                    self.change.arrivals.append(self._dsns.report_on(action, rows, content))
+                    self.change.arrivals += self._dsns.report_on(action, rows, content)
                     break
                 except Exception as error:
                     log.bug("dsn.not_written", error, queue_id=queue_id(number))
@@ -189,7 +193,7 @@ class Transitions:
     async def send_to_postmaster(self) -> None:
         for number, rows in self.dead_reports.items():
             try:
-                self.change.arrivals.append(await self._dsns.copy_for_postmaster(rows))
+                self.change.arrivals += await self._dsns.copy_for_postmaster(rows)
             except Exception as error:  # The failure is still an event and a dead letter.
                 log.error("dsn.not_forwarded", queue_id=queue_id(number), error=str(error))
 

@@ -24,7 +24,7 @@ def routes(relay):
 def test_only_the_health_check_is_open(relay, api):
     for token in (None, "wrong", api.token[:-1], "é"):
         assert {api.using(token).request(*route).status for route in routes(relay)} == {401}
-    assert api.using(None).request("GET", "/healthz").status == 200
+    assert [api.using(None).request("GET", path).status for path in ("/healthz", "/livez")] == [200, 200]
 
 
 def test_lesser_tokens_open_only_their_own_doors(relay, api):

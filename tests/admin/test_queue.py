@@ -177,7 +177,7 @@ def test_resend_says_when_the_body_is_gone(relay, api):
 def test_drain_refuses_mail_and_returns_when_the_queue_is_empty(relay, api):
     api.submit("greylist@example.net")
     assert api.post("/v1/drain", wait="10ms") == {"draining": True, "queued": 1, "held": 0}
-    assert api.request("GET", "/healthz").status == 503
+    assert [api.request("GET", path).status for path in ("/healthz", "/livez")] == [503, 200]
     with ThreadPoolExecutor() as threads:
         drained = threads.submit(api.post, "/v1/drain", wait="1m")
         relay.advance("5m")

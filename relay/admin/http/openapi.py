@@ -45,10 +45,15 @@ def describe(operations: Collection[AnyOperation]) -> Json:
         EXPORT_PATH: ("suppressions_export", "The whole list.", {"200": _content("CSV.", _TEXT, "text/csv")}),
         "/metrics": ("metrics", "For Prometheus.", {"200": _content("The metrics.", _TEXT, "text/plain")}),
         "/healthz": ("health", "Needs no token.", {"200": health, "503": health}),
+        "/livez": (
+            "liveness",
+            "Needs no token.",
+            {"200": _content("The process works.", {"type": "object"})},
+        ),
     }
     for path, (name, summary, responses) in others.items():
         paths[path] = {"get": {"operationId": name, "summary": summary, "responses": responses}}
-    paths["/healthz"]["get"]["security"] = []
+    paths["/healthz"]["get"]["security"] = paths["/livez"]["get"]["security"] = []
     return {
         "openapi": "3.1.0",
         "info": {"title": "relay", "version": version("relay-mta")},

@@ -80,8 +80,9 @@ class HttpPort:
         self.route("GET", openapi.EXPORT_PATH, self._export)
         self.route("GET", openapi.OWN_PATH, self._describe)
         self.route("GET", "/metrics", self._render_metrics)
-        self.route("GET", "/healthz", self._health)
-        self.route("HEAD", "/healthz", self._health)
+        for method in ("GET", "HEAD"):
+            self.route(method, "/healthz", self._health)
+            self.route(method, "/livez", self._alive)
 
     def route(self, method: str, path: str, handler: Handler) -> None:
         """The handler checks its own caller, and may raise Problem."""
@@ -206,6 +207,10 @@ class HttpPort:
     async def _health(self, _: web.Request) -> web.Response:
         health = await self.operations.health()
         return json_response(health, HTTPStatus.OK if health.healthy else HTTPStatus.SERVICE_UNAVAILABLE)
+
+    async def _alive(self, _: web.Request) -> web.Response:
+        """It asks nothing of the store: a restart would not mend a full disk or a database that is away."""
+        return json_response({"alive": True})
 
     async def _no_such_path(self, request: web.Request) -> web.Response:
         await self.access.caller(request)

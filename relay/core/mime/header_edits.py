@@ -1,13 +1,40 @@
 """Changing a head. Fields that need no change keep every byte."""
 
+import re
+from collections.abc import Callable
+from typing import Final
+
 from relay.core.mime.header_encoding import LONGEST_WORD, ascii_value, field, folded, named_address
 from relay.core.mime.headers import LONGEST_FROM, decoded, field_values, fields, value_of
 from relay.core.mime.mailboxes import Entry, entries, exposed_domains
 from relay.core.mime.wire import LONGEST_LINE, has_long_line
 
+_SIGNED_NAMES: Final = re.compile(rb"(?:\A|;)\s*h\s*=([^;]*)")
+
+
+def signed_names(signature: bytes) -> set[bytes]:
+    """The fields that the value of a DKIM-Signature covers, in lower case (RFC 6376 §3.5)."""
+    return {
+        name
+        for names in _SIGNED_NAMES.findall(signature)
+        for name in b"".join(names.lower().split()).split(b":")
+    }
+
 
 def without(head: bytes, *names: bytes) -> bytes:
     return b"".join(whole for name, whole in fields(head) if name not in names)
+
+
+def without_matching(head: bytes, is_unwanted: Callable[[str], bool]) -> bytes:
+    """A signature that covered such a field goes too: a broken one looks worse to a receiver than none."""
+    present = fields(head)
+    unwanted = {name for name, _ in present if is_unwanted(name.decode("latin-1"))}
+    return b"".join(
+        whole
+        for name, whole in present
+        if name not in unwanted
+        and not (name == b"dkim-signature" and unwanted & signed_names(value_of(whole)))
+    )
 
 
 def set_fields(head: bytes, new: bytes) -> bytes:

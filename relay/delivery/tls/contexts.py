@@ -43,8 +43,8 @@ class TlsContexts:
 class ServerContext(Watched[ssl.SSLContext]):
     """For a listener. Raises ValueError, naming the file and the fix, if the pair is unusable at first."""
 
-    def __init__(self, certificate: Path, key: Path | None) -> None:
-        super().__init__((certificate, key), lambda: _serving(certificate, key))
+    def __init__(self, certificate: Path, key: Path | None, legacy: bool = False) -> None:
+        super().__init__((certificate, key), lambda: _serving(certificate, key, legacy))
 
 
 def server_contexts(listeners: Sequence[Listener]) -> list[ServerContext | None]:
@@ -53,15 +53,18 @@ def server_contexts(listeners: Sequence[Listener]) -> list[ServerContext | None]
     for number, listener in enumerate(listeners):
         with blamed_on(f"listeners[{number}]"):
             contexts.append(
-                ServerContext(listener.certificate, listener.key) if listener.certificate else None
+                ServerContext(listener.certificate, listener.key, listener.legacy_tls)
+                if listener.certificate
+                else None
             )
     return contexts
 
 
-def _serving(certificate: Path, key: Path | None) -> ssl.SSLContext:
+def _serving(certificate: Path, key: Path | None, legacy: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2  # RFC 8996.
-    context.set_ciphers(_SERVED)
+    # RFC 8996 bans TLS before 1.2. It signs with MD5 and SHA-1, which OpenSSL allows only at level 0.
+    context.minimum_version = ssl.TLSVersion.MINIMUM_SUPPORTED if legacy else ssl.TLSVersion.TLSv1_2
+    context.set_ciphers(f"{_SERVED}:@SECLEVEL=0" if legacy else _SERVED)
     context.options |= ssl.OP_NO_RENEGOTIATION
     _identify(context, certificate, key)
     return context

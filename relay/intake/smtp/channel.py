@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Final
 from aiosmtpd.smtp import SMTP
 
 from relay.core.refused import Refused
+from relay.intake.smtp.tls_failures import log_early_tls, log_tls_failure
 from relay.log import log
 
 _LONGEST_COMMAND: Final = 12_288  # RFC 4954 §4, for AUTH.
@@ -21,6 +22,7 @@ _REPLIES_A_WRITE: Final = 256
 _GRACE: Final = 2.0  # For a client to read our last words.
 HANDSHAKE: Final = 30.0
 _MOST_UNKNOWN_COMMANDS: Final = 5
+_TLS_HANDSHAKE: Final = b"\x16\x03"  # How its first record starts, RFC 8446 §5.1.
 _TLS_READ_AHEAD: Final = 64 * 1024
 
 
@@ -34,6 +36,7 @@ class Channel(SMTP):
     # aiosmtpd clears this table for each connection. Ours is separate, so other servers keep theirs.
     command_size_limits = defaultdict(int)  # noqa: RUF012
     _verbs: ClassVar[list[str]]
+    address: str  # The client's.
 
     def __init__(self, hostname: str, idle: float, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(_NoHooks(), hostname=hostname, timeout=idle, loop=loop)
@@ -109,6 +112,10 @@ class Channel(SMTP):
             await self.reply("500 5.5.2 Command line too long")
             if not self.has_spoken:  # It may be an HTTP request, whose verb was dropped with the line.
                 self.hang_up()
+            return
+        if not self.has_spoken and line.startswith(_TLS_HANDSHAKE):
+            log_early_tls(self.address)
+            self.hang_up()
             return
         self._unknown_commands += bool(line)
         if self._unknown_commands >= _MOST_UNKNOWN_COMMANDS:
@@ -197,7 +204,7 @@ class Channel(SMTP):
                 plain, self, context, server_side=True, ssl_handshake_timeout=HANDSHAKE
             )
         except OSError as error:
-            log.info("intake.tls_failed", error=str(error) or repr(error))
+            log_tls_failure(self.address, error)
         finally:
             self._in_handshake = False
             if secure is None:

@@ -19,6 +19,7 @@ from relay.intake.logins import Logins
 from relay.intake.smtp.channel import HANDSHAKE
 from relay.intake.smtp.conversation import Conversation
 from relay.intake.smtp.proxy import client_behind
+from relay.intake.smtp.tls_failures import log_tls_failure
 from relay.log import log
 
 _STRANGERS_SHARE: Final = 0.9  # The rest of the connections are kept for trusted_networks.
@@ -175,7 +176,10 @@ class Listeners:
                 self._disconnected(conversation)
             if not isinstance(error, OSError):
                 raise
-            log.info("intake.not_connected", client=address, error=str(error) or repr(error))
+            if tls and conversation:
+                log_tls_failure(address, error)
+            else:
+                log.info("intake.not_connected", client=address, error=str(error) or repr(error))
 
     def _has_room_for_stranger(self, address: str) -> bool:
         limits = self._admission.settings().limits
