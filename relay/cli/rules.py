@@ -46,6 +46,8 @@ def classify(
     settings = load_settings(output.config_path())
     classifier = classifier_of(settings)
     doubts = {"": True} | {one.name: one.doubts_refusals for one in settings.routes}
+    if any(one.mx and one.name == route for one in settings.routes):
+        route = None  # Its replies are read as any MX host's are.
     if route and route not in doubts:
         raise click.BadParameter(
             f"there is no route {route!r}; {nearest(route, filter(None, doubts))}", param_hint="--route"

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from relay.config.aliases import Aliases
 from relay.config.errors import SettingsError, key_path, nearest
-from relay.config.settings import Listener, Route, Settings
+from relay.config.settings import Caps, Listener, Route, Settings
 from relay.config.tables import Table, fields_of
 from relay.config.values import Duration, MailPatterns, Networks, Patterns, Secret, Size
 from relay.core.address import BadAddress, parse_domain
@@ -189,7 +189,30 @@ def _refuse_open_relay(networks: Networks, where: str) -> None:
         )
 
 
+def _check_route_by_mx(route: Route, where: str) -> None:
+    """A key that would be ignored is refused."""
+    for name in (
+        "hosts",
+        "username",
+        "password",
+        "oauth2",
+        "implicit_tls",
+        "certificate",
+        "on_reject",
+        "feedback",
+    ):
+        if getattr(route, name) not in (None, ()):
+            raise SettingsError(f"{where}.{name}", "cannot be used with mx = true, which has no fixed hosts")
+    for name in ("tls", *fields_of(Caps)):
+        if getattr(route, name) is not None:
+            raise SettingsError(f"{where}.{name}", "belongs in [destinations] for mail that goes by MX")
+
+
 def _check_route(route: Route, where: str, settings: Settings) -> None:
+    if route.mx:
+        _check_route_by_mx(route, where)
+    elif not route.hosts:
+        raise SettingsError(f"{where}.hosts", "is required, unless the route has mx = true")
     names = [other.name for other in settings.routes]
     _check_name(route.name, f"{where}.name")
     if names.count(route.name) > 1:

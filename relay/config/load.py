@@ -30,7 +30,10 @@ def build_settings(raw: Raw, folder: Path, environ: Mapping[str, str] | None = N
     raw["destinations"] = defaults.with_built_in_destinations(_by_ascii_name(raw.get("destinations", {})))
     with environment.blamed():
         settings = read_table(Settings, raw, folder)
-        routes = tuple(replace(route, name=route.name or str(route.hosts[0])) for route in settings.routes)
+        routes = tuple(
+            replace(route, name=route.name or (str(route.hosts[0]) if route.hosts else "mx"))
+            for route in settings.routes
+        )
         settings = replace(settings, routes=routes)
         check(settings)
     return settings

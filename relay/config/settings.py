@@ -233,9 +233,9 @@ class RouteFeedback(Table, frozen=True, kw_only=True):
 
 
 class Route(Caps, frozen=True, kw_only=True):
-    """Send through fixed hosts. All that is given must match; the first match wins; no match: by MX."""
+    """Through fixed hosts, or by MX. All that is given must match; the first match wins; no match: by MX."""
 
-    name: Annotated[str, doc("For commands and fallback. Default: the first host.", "ses")] = ""
+    name: Annotated[str, doc("For commands and fallback. Default: the first host, or mx.", "ses")] = ""
     recipient_domains: Annotated[MailPatterns | None, doc("Patterns. Default: any.", ["*"])] = None
     sender_domains: Annotated[
         MailPatterns | None, doc("Patterns for the envelope sender's.", ["example.com"])
@@ -245,8 +245,9 @@ class Route(Caps, frozen=True, kw_only=True):
     hosts: Annotated[
         tuple[MailHost, ...],
         Meta(min_length=1),
-        doc("In order of preference.", ["smtp.provider.example:587"]),
-    ]
+        doc("In order of preference. Required without mx.", ["smtp.provider.example:587"]),
+    ] = ()
+    mx: Annotated[bool, doc("Instead of hosts: deliver by MX, from this route's sources.")] = False
     tls: Annotated[
         TlsLevel | None, doc('As in [destinations], or "off". Default: "verified" with a login.', "verified")
     ] = None

@@ -181,13 +181,13 @@ class Session:
 
     def _as_is(self, attempt: Attempt, connection: Connection) -> Outgoing | None:
         return self._connector().preparer.as_is(
-            attempt.message, attempt.content, connection.offers, attempt.target.route,
+            attempt.message, attempt.content, connection.offers, attempt.target.any_route,
             international=attempt.international,
         )  # fmt: skip
 
     async def _prepared(self, attempt: Attempt, connection: Connection) -> Outgoing:
         return await self._connector().preparer.prepare(
-            attempt.message, attempt.content, connection.offers, attempt.target.route,
+            attempt.message, attempt.content, connection.offers, attempt.target.any_route,
             international=attempt.international,
         )  # fmt: skip
 

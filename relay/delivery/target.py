@@ -24,12 +24,23 @@ class Target(msgspec.Struct, frozen=True):
     site: str = NOWHERE  # "route:NAME", an "mx:" pattern from the settings, or the same as `reach`.
     reach: str = ""  # Names the exact set of hosts.
     hosts: tuple[MxHost, ...] = ()
-    route: Route | None = None
+    route: Route | None = None  # One with fixed hosts. None for all mail by MX.
     tls: TlsLevel = "opportunistic"
     secure: bool = False  # The MX answer was validated, so DANE applies.
     canonical: str = ""
     expires: float = NEVER
     outcome: Outcome | None = None
+    pool: Route | None = None  # The route with `mx = true` that chose this way. Then `route` is None.
+
+    @property
+    def any_route(self) -> Route | None:
+        """The route, of either kind, that picks the source addresses and edits the message."""
+        return self.route or self.pool
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Those by which an operator can pause or limit the mail that goes this way."""
+        return self.site, self.reach, *([route_site(self.pool.name)] if self.pool else ())
 
     @property
     def connection_key(self) -> tuple[object, ...]:
@@ -51,6 +62,31 @@ def loop_to_ourselves(domain: str) -> Outcome:
 
 def _stricter(one: TlsLevel, other: TlsLevel) -> TlsLevel:
     return max(one, other, key=_STRICTNESS.index)
+
+
+def route_for(
+    settings: Settings, domain: str, mail_class: str | None, sender_domain: str, user: str
+) -> Route | None:
+    """While the class is not yet known, any class matches."""
+    for route in settings.routes:
+        if (
+            (route.recipient_domains is None or domain in route.recipient_domains)
+            and (route.sender_domains is None or sender_domain in route.sender_domains)
+            and (route.users is None or (user and user in route.users))
+            and (route.classes is None or mail_class is None or mail_class in route.classes)
+        ):
+            return route
+    return None
+
+
+def routes_of(settings: Settings, lane: LaneKey) -> list[Route]:
+    """The lane's route, and then each one's fallback. Empty if no route takes its mail."""
+    routes: list[Route] = []
+    route = route_for(settings, lane.domain, lane.mail_class, lane.sender_domain, lane.user)
+    while route and all(route is not one for one in routes):
+        routes.append(route)
+        route = next((one for one in settings.routes if one.name == routes[-1].fallback), None)
+    return routes
 
 
 class Router:
@@ -78,38 +114,29 @@ class Router:
         )
 
     def route_for(self, domain: str, mail_class: str | None, sender_domain: str, user: str) -> Route | None:
-        """While the class is not yet known, any class matches."""
-        for route in self._settings.routes:
-            if (
-                (route.recipient_domains is None or domain in route.recipient_domains)
-                and (route.sender_domains is None or sender_domain in route.sender_domains)
-                and (route.users is None or (user and user in route.users))
-                and (route.classes is None or mail_class is None or mail_class in route.classes)
-            ):
-                return route
-        return None
+        return route_for(self._settings, domain, mail_class, sender_domain, user)
 
-    def routes_of(self, lane: LaneKey) -> list[Route]:
-        """The lane's route, and then each one's fallback. Empty if its mail goes by MX."""
-        routes: list[Route] = []
-        route = self.route_for(lane.domain, lane.mail_class, lane.sender_domain, lane.user)
-        while route and all(route is not one for one in routes):
-            routes.append(route)
-            route = self.routes[route.fallback] if route.fallback else None
-        return routes
+    def may_go_to_hosts(self, domain: str, sender_domain: str, user: str) -> bool:
+        """Whether mail of some class would take a route with fixed hosts, which may know any domain."""
+        first = self.route_for(domain, None, sender_domain, user)
+        if first is None or first.hosts:
+            return first is not None
+        routes = (self.route_for(domain, name, sender_domain, user) for name in self._settings.classes)
+        return any(route and route.hosts for route in routes)
 
     def without_dns(self, lane: LaneKey) -> Target | None:
         if self._open_domains is not None and lane.domain not in self._open_domains:
             words = "The address is outside delivery.only_to"  # Each row is checked again, and captured.
             return Target(lane.domain, outcome=trouble(Stage.LOCAL, Cause.LOCAL, "4.7.1", words))
-        route = self.route_for(lane.domain, lane.mail_class, lane.sender_domain, lane.user)
-        return self.through(route, lane.domain) if route else None
+        routes = routes_of(self._settings, lane)
+        return self.through(routes[0], lane.domain) if routes and not any(one.mx for one in routes) else None
 
-    def through(self, route: Route, domain: str) -> Target:
+    def through(self, route: Route, domain: str, expires: float = NEVER) -> Target:
         tls = route.tls or _stricter(route.tls_level, self._tls_for(domain, "*"))
         if (own := self._settings.destinations.get(domain)) and own.tls:  # No route weakens that.
             tls = _stricter(tls, own.tls)
-        return Target(domain, route_site(route.name), route_site(route.name), route=route, tls=tls)
+        site = route_site(route.name)
+        return Target(domain, site, site, route=route, tls=tls, expires=expires)
 
     async def by_mx(self, domain: str, now: float, *, fresh: bool) -> Target:
         try:

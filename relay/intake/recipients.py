@@ -147,7 +147,7 @@ class RecipientChecks:
                 raise Refused(550, "5.7.1", "The address is outside delivery.only_to")
             return
         router = self._router()
-        if not (settings.routes and router.route_for(domain, None, sender_domain, envelope.client.user)):
+        if not (settings.routes and router.may_go_to_hosts(domain, sender_domain, envelope.client.user)):
             found = router.resolver.cached_mail_hosts(domain) or await self._look_up(envelope, domain)
             if found and found.missing:
                 outcome = no_mail_taken(domain, found)

@@ -97,7 +97,7 @@ class Attempts:
             await self._store.files.verify(content)
         if needs_screening(job, self._suppressions) and not await self._screen(job, content):
             return None
-        block, route = job.terms.block, placement.target.route
+        block, route = job.terms.block, placement.target.any_route
         sender, content = self._stamps.stamped(job.settings, route, batch.rows[0], content)
         return Attempt(
             placement.target,

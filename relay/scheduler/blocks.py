@@ -8,6 +8,7 @@ import msgspec
 from relay.core.blame import Blame
 from relay.core.blocks import Block
 from relay.core.keys import Key, Kind, LaneKey
+from relay.core.model import Cause
 from relay.scheduler.placement import Placement
 
 
@@ -35,6 +36,9 @@ class Blocks:
             return []
         found = [self.outages.get(Key(Kind.DOMAIN, lane.domain))]
         if placement:
+            # A route's hosts need no MX records. A TLS policy that cannot be met holds the mail on any route.
+            if placement.target.route and found[0] and found[0].last.cause is Cause.DNS:
+                found.clear()
             found.append(self.outages.get(placement.hosts))
         return [outage for outage in found if outage]
 

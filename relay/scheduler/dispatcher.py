@@ -171,8 +171,8 @@ class Dispatcher:
     def _route(self, lane: Lane, target: Target, now: float) -> None:
         lane.choices, lane.outages = choices(lane.key, target, self._settings(), self._router()), ()
         lane.routed_until = max(target.expires, now) + _STALEST
-        if lane.site_name != target.site:
-            self._backlog.count_under(lane, target.site)
+        if lane.site_name != (site := lane.choices[0].target.site):
+            self._backlog.count_under(lane, site)
 
     def _make_ready(self, lane: Lane, placement: Placement) -> None:
         if lane.placement is not placement:
@@ -248,7 +248,8 @@ class Dispatcher:
             self._fetch_more(site, lane, placement, terms, now)
             return
         crew.assign(site, lane, placement, batch, terms, now)
-        lane.routed_until = placement.target.expires if not placement.target.route else NEVER
+        if not placement.target.route:
+            lane.routed_until = placement.target.expires
         if self._backlog.crowded and site.lanes.size > 1 and site.lanes.first() is not lane:
             self._backlog.spill(lane)
         elif lane.disk_due <= now and not terms.outages:

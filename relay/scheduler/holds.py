@@ -18,6 +18,7 @@ from relay.config.settings import Settings
 from relay.core.blocks import Block, Pick, Stock
 from relay.core.keys import FOREIGN_AUTHOR, NOWHERE, Key, Kind
 from relay.core.model import Cause, Recipient
+from relay.delivery.target import routes_of
 from relay.scheduler.blocks import Blocks
 from relay.scheduler.lane import Lane
 from relay.scheduler.limits import Limit, Limits
@@ -85,7 +86,12 @@ class Holds:
         return not may_be_held and lane.key.author != FOREIGN_AUTHOR
 
     def _before_routing(self, lane: Lane, now: float) -> tuple[Wait, ...]:
-        if wait := self._paused(lane, None) or self._down(lane, self.blocks.outages_of(lane.key, None), now):
+        if wait := self._paused(lane, None):
+            return (wait,)
+        outages = self.blocks.outages_of(lane.key, None)
+        if outages and any(route.hosts for route in routes_of(self._settings(), lane.key)):
+            return ()  # A route's hosts can be reached without the domain's DNS.
+        if wait := self._down(lane, outages, now):
             return (wait,)
         known = [self.blocks.outages.get(key) for key in lane.outages]
         waits = [self._down(lane, [outage], now) if outage else None for outage in known]
@@ -110,7 +116,7 @@ class Holds:
         if (
             lane.key.author != FOREIGN_AUTHOR
             or target.outcome
-            or (target.route and target.route.rewrite_from)
+            or (target.any_route and target.any_route.rewrite_from)
         ):
             return None
         return Wait(Why.FORBIDDEN, Key(Kind.AUTHOR, target.site))

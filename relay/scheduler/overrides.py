@@ -48,4 +48,4 @@ class Overrides(dict[Key, Override]):
 
 
 def _names(lane: LaneKey, target: Target | None) -> dict[str, None]:
-    return dict.fromkeys((EVERYWHERE, lane.domain, *((target.site, target.reach) if target else ())))
+    return dict.fromkeys((EVERYWHERE, lane.domain, *(target.names if target else ())))

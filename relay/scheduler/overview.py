@@ -205,7 +205,7 @@ class Overview:
         troubled.update(key.destination for key in full)
 
         sites = {key.destination for key in self._crew.sites}
-        routes = (route_site(route.name) for route in self._settings().routes)
+        routes = (route_site(route.name) for route in self._settings().routes if route.hosts)
         listed = (troubled if troubled_only else {*troubled, *queued, *sites, *routes}) - {NOWHERE}
         if search:
             for name in listed.intersection(blocks):
@@ -265,7 +265,7 @@ class Overview:
         """Those by which an operator can pause the lane's mail."""
         names = {EVERYWHERE, lane.key.domain, lane.site_name, *(key.destination for key in lane.outages)}
         for placement in self._choices(view, lane)[:1]:
-            names |= {placement.target.site, placement.target.reach}
+            names.update(placement.target.names)
         return names
 
     def _waits_of(self, view: View, lane: Lane) -> tuple[Wait, ...]:

@@ -6,8 +6,9 @@ import msgspec
 
 from relay.config.settings import Caps, Settings, Source
 from relay.core.keys import NOWHERE, Key, Kind, LaneKey, route_named_by
+from relay.core.model import Stage
 from relay.core.units import Rate
-from relay.delivery.target import Router, Target
+from relay.delivery.target import Router, Target, routes_of
 
 
 class SiteCaps(msgspec.Struct, frozen=True, gc=False):
@@ -57,18 +58,30 @@ def caps_of(settings: Settings, site: str) -> SiteCaps:
 
 def choices(lane: LaneKey, target: Target, settings: Settings, router: Router) -> tuple[Placement, ...]:
     """The lane's own source address first, then the others, and then the same for each fallback route."""
-    fallbacks = (
-        [router.through(route, lane.domain) for route in router.routes_of(lane)[1:]] if target.route else []
-    )
     return tuple(
         _placement(lane, one, source, settings)
-        for one in (target, *fallbacks)
+        for one in _targets(lane, target, settings, router)
         for source in _sources(lane, one, settings)
     )
 
 
+def _targets(lane: LaneKey, found: Target, settings: Settings, router: Router) -> list[Target]:
+    """One for each of the lane's routes. If any of them goes by MX, `found` is what that look-up gave."""
+    routes = routes_of(settings, lane)
+    if not routes or (found.outcome and found.outcome.stage is Stage.LOCAL):
+        return [found]
+    return [
+        msgspec.structs.replace(found, pool=route)
+        if route.mx
+        else router.through(route, lane.domain, found.expires)
+        for route in routes
+        # A domain that only a route's hosts know must not fail by MX while those are down.
+        if not (route.mx and found.outcome and route is not routes[0])
+    ]
+
+
 def _sources(lane: LaneKey, target: Target, settings: Settings) -> list[Source | None]:
-    allowed = target.route.sources if target.route else ()
+    allowed = target.any_route.sources if target.any_route else ()
     sources = [source for source in settings.sources if not allowed or source.address in allowed]
     if not sources or target.outcome:
         return [None]

@@ -6,12 +6,12 @@ from relay.config.settings import Settings
 from relay.core.blocks import Block
 from relay.core.keys import EVERYWHERE, Kind, LaneKey, route_named_by, route_site
 from relay.core.model import Cause
-from relay.delivery.target import Router
+from relay.delivery.target import Router, routes_of
 
 
 class Difference:
     def __init__(self, old: Settings, old_router: Router, new: Settings, new_router: Router) -> None:
-        self._routers = old_router, new_router
+        self._settings = old, new
         self._routes_differ = old.routes != new.routes
         routes = _differing(old_router.routes, new_router.routes)
         destinations = _differing(old.destinations, new.destinations)
@@ -36,7 +36,7 @@ class Difference:
     def changes_route_of(self, lane: LaneKey) -> bool:
         if not self._routes_differ:
             return False
-        before, after = (router.routes_of(lane) for router in self._routers)
+        before, after = (routes_of(settings, lane) for settings in self._settings)
         return before != after
 
     def concerns_site(self, site: str) -> bool:

@@ -12,7 +12,7 @@ from relay.config.settings import Settings
 from relay.core.keys import Kind, route_named_by, route_site
 from relay.core.model import EFFECTS, NEVER, Action, Cause, State
 from relay.delivery.connector import Connector
-from relay.delivery.target import Router
+from relay.delivery.target import Router, routes_of
 from relay.log import log
 from relay.queue.suppressions import Suppressions
 from relay.queue.transitions import Transitions
@@ -110,7 +110,8 @@ class Scheduler:
             is_only_way = (
                 key.kind is Kind.HOSTS and not key.source and route_named_by(key.destination) is None
             )
-            if is_only_way and (met := self.backlog.lanes.get(outage.lane)):
+            met = self.backlog.lanes.get(outage.lane) if is_only_way else None
+            if met and len(routes_of(self._settings(), met.key)) <= 1:
                 met.outages = (key,)
 
     def start(self) -> None:
@@ -227,7 +228,7 @@ class Scheduler:
         own = settings.destinations.get(domain)
         if own and own.max_queued and depth[domain] >= own.max_queued:
             return True
-        if route := connector.router.route_for(domain, None, sender_domain, user):
+        if (route := connector.router.route_for(domain, None, sender_domain, user)) and route.hosts:
             site = route_site(route.name)
         else:
             found = connector.resolver.cached_mail_hosts(domain)

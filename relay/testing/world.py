@@ -109,6 +109,8 @@ class World:
             routes.append({"name": "sink"})
         raw["routes"] = [
             route
+            if route.get("mx")
+            else route
             | {"hosts": [await self._aimed(host, port) for host in _listed(route.get("hosts", SINK_NAME))]}
             for route in routes
         ]

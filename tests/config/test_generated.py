@@ -30,7 +30,7 @@ def test_the_example_loads_with_every_line_in_use():
 
 def test_what_the_example_calls_a_default_is_one():
     plain_tables = [
-        part for part in example_file().split("\n\n\n") if not re.search(r"# required|\[users", part)
+        part for part in example_file().split("\n\n\n") if not re.search(r"# required|\[users|\[routes", part)
     ]
     defaults = re.sub(r"(?m)^.*# example$", "", "\n".join(plain_tables))
     assert loaded(uncommented(defaults)) == loaded()

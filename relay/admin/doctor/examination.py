@@ -74,7 +74,9 @@ def _takes_all(route: Route, sender_domain: str = "*") -> bool:
 
 
 def _is_routed(settings: Settings, sender_domain: str = "*") -> bool:
-    return any(_takes_all(route, sender_domain) for route in settings.routes)
+    """Whether none of this mail goes by MX, not even as a fallback."""
+    by_mx = any(route.mx for route in settings.routes)
+    return not by_mx and any(_takes_all(route, sender_domain) for route in settings.routes)
 
 
 async def _published(settings: Settings, resolver: Resolver, domains: Sequence[str]) -> list[Finding]:
