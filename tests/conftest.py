@@ -1,11 +1,24 @@
+import io
 import ssl
 
 import pytest
 import trustme
 from hypothesis import settings
 
+from relay.log import log
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _log_in_the_report():
+    """The log's thread would otherwise write to the terminal whenever pytest pauses its capture."""
+    log.configure(stream=(lines := io.StringIO()))
+    yield
+    log.configure(stream=lines)
+    log.flush()
+    print(lines.getvalue(), end="")
 
 
 class Pki:

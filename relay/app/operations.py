@@ -5,6 +5,7 @@ from functools import partial
 from typing import get_args
 
 from relay.admin.operations import catalog
+from relay.admin.operations.caught_mail import CaughtMail
 from relay.admin.operations.destinations import DestinationOperations
 from relay.admin.operations.events import EventOperations
 from relay.admin.operations.long_poll import LongPolls
@@ -28,6 +29,7 @@ def operations_of(queue: OpenQueue, presence: Callable[[], Presence] | None = No
     destinations = DestinationOperations(settings, queue.router, clock, scheduler.controls, overview)
     suppressions = SuppressionOperations(settings, clock, store)
     events = EventOperations(clock, store, queue.feedback, polls)
+    caught = CaughtMail(store, polls)
     status = StatusOperations(
         settings, clock, store, admission, overview, destinations, queue.webhooks, polls, presence
     )
@@ -39,7 +41,10 @@ def operations_of(queue: OpenQueue, presence: Callable[[], Presence] | None = No
     offer(catalog.SHOW, views.show)
     offer(catalog.EVENTS, events.events)
     offer(catalog.FEEDBACK, events.feedback)
-    offer(catalog.CAPTURED, events.captured)
+    offer(catalog.CAPTURED, caught.list)
+    offer(catalog.CAPTURED_MAIL, caught.show)
+    offer(catalog.CAPTURED_RAW, caught.raw)
+    offer(catalog.CAPTURED_ATTACHMENT, caught.attachment)
     offer(catalog.QUEUE, views.rows)
     offer(catalog.GROUPS, views.groups)
     for action in get_args(Action):

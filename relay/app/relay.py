@@ -44,6 +44,7 @@ class Relay:
     queue: OpenQueue
     scheduler: Scheduler
     admission: Admission
+    logins: Logins
     listeners: Listeners
     housekeeping: Housekeeping
     webhooks: Webhooks
@@ -96,9 +97,8 @@ class Relay:
         parts.push_async_callback(queue.close)
         self.scheduler, self.admission, self.webhooks = queue.scheduler, queue.admission, queue.webhooks
         self._started = self.clock.now()
-        self.listeners = Listeners(
-            self.admission, Logins(queue.settings, self.clock, accept_any=self._any_login)
-        )
+        self.logins = Logins(queue.settings, self.clock, accept_any=self._any_login)
+        self.listeners = Listeners(self.admission, self.logins)
         parts.push_async_callback(self.webhooks.stop)
         await self.webhooks.start()
         self.housekeeping = Housekeeping(

@@ -17,7 +17,7 @@ from relay.log import log
 from relay.sink.mail import Mail
 from relay.sink.misbehaviour import Script
 from relay.sink.server import Sink
-from relay.store.change import Capture
+from relay.store.captured import Caught
 
 
 class Printer:
@@ -40,7 +40,8 @@ class Printer:
         self._count += 1
         if self._style == "none":
             return
-        shown = opened(self._count, Capture(mail.time, 0, mail.sender, mail.recipients, mail.raw))
+        caught = Caught(self._count, mail.time, 0, mail.sender, mail.recipients, "", len(mail.raw))
+        shown = opened(caught, mail.raw)
         if self._style == "json":
             output.print_json(shown)
             return
@@ -49,11 +50,12 @@ class Printer:
         output.say(f"{headline}  {path}" if path else headline, bold=self._style != "line")
         if self._style == "line":
             return
-        text = mail.raw.decode(errors="replace") if self._style == "raw" else shown.text or shown.html
+        text = mail.raw.decode(errors="replace") if self._style == "raw" else shown.text or shown.html or ""
         lines = text.expandtabs().splitlines()
         if self._style == "text":
             lines += [
-                f"[{one.filename or one.content_type}, {output.size(one.size)}]" for one in shown.attachments
+                f"[{one.filename or one.content_type}, {output.size(one.size)}]"
+                for one in shown.attachments or ()
             ]
         click.echo("".join(f"  {output.printable(line)}\n" for line in lines))
 

@@ -53,6 +53,24 @@ def parse_domain(text: str) -> str:
     return text
 
 
+def without_name(text: str) -> str:
+    """What someone searches for, without what is pasted along with an address: `Name <…>` or `mailto:`."""
+    return re.sub(r"(?i)\Amailto:", "", _unwrapped(text.strip()) if "@" in text else text.strip())
+
+
+def with_a_labels(part: str) -> str:
+    """Part of an address, or a pattern for one, with what can be labels of its domain in ASCII."""
+
+    def a_label(label: re.Match[str]) -> str:
+        try:
+            return label[0] if label[0].isascii() else parse_domain(label[0])
+        except BadAddress:
+            return label[0]
+
+    local, at, domain = part.rpartition("@")
+    return local + at + re.sub(r"[^.*\n]+", a_label, domain)
+
+
 def literal_address(domain: str) -> str | None:
     """The IP address in "[192.0.2.1]" or "[IPv6:2001:db8::1]"; None for anything else."""
     if not (domain.startswith("[") and domain.endswith("]")) or "%" in domain:

@@ -2,16 +2,13 @@
 
 import email
 import email.policy
-import re
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from email.message import EmailMessage, MIMEPart
 from functools import cached_property
-from html.parser import HTMLParser
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
-_URL: Final = re.compile(r"""https?://[^\s<>"]+""", re.IGNORECASE)
-_OPENERS: Final = {")": "(", "]": "["}
+from relay.sink.links import links_in_html, links_in_text
 
 
 class Attachment(NamedTuple):
@@ -56,24 +53,30 @@ class Mail:
     @cached_property
     def links(self) -> list[str]:
         """The HTML body's link targets, then the plain body's web addresses, each once."""
-        anchors = _Anchors()
-        anchors.feed(self.html)
-        anchors.close()
-        return list(dict.fromkeys([*anchors.targets, *map(_without_punctuation, _URL.findall(self.text))]))
+        return list(dict.fromkeys([*links_in_html(self.html), *links_in_text(self.text)]))
 
     @cached_property
     def attachments(self) -> list[Attachment]:
-        """Every part but the two bodies, inline images included."""
-        bodies = [self.parsed.get_body((subtype,)) for subtype in ("plain", "html")]
         return [
             Attachment(part.get_filename(""), part.get_content_type(), _content(part))
-            for part in _leaves(self.parsed)
-            if not any(part is body for body in bodies)
+            for part in self.attached_parts
         ]
+
+    @property
+    def attached_parts(self) -> list[MIMEPart]:
+        """Every part but the two bodies, inline images included."""
+        bodies = [self.parsed.get_body((subtype,)) for subtype in ("plain", "html")]
+        return [part for part in _leaves(self.parsed) if not any(part is body for body in bodies)]
 
     def _body(self, subtype: str) -> str:
         part = self.parsed.get_body((subtype,))
-        return "" if part is None else str(part.get_content()).replace("\r\n", "\n")
+        if part is None:
+            return ""
+        try:
+            text = str(part.get_content())
+        except LookupError:  # Its charset is unknown.
+            text = _content(part).decode(errors="replace")
+        return text.replace("\r\n", "\n")
 
 
 @dataclass(kw_only=True)
@@ -100,21 +103,3 @@ def _content(part: MIMEPart) -> bytes:
         return b"".join(inner.as_bytes(policy=email.policy.SMTPUTF8) for inner in part.iter_parts())
     content = part.get_payload(decode=True)
     return content if isinstance(content, bytes) else b""
-
-
-def _without_punctuation(url: str) -> str:
-    """What ends the sentence, or closes a bracket opened before the address, is not part of it."""
-    url = url.rstrip(".,;:!?'")
-    if (opener := _OPENERS.get(url[-1])) and url.count(url[-1]) > url.count(opener):
-        return url[:-1].rstrip(".,;:!?'")
-    return url
-
-
-class _Anchors(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.targets: list[str] = []
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if tag in ("a", "area") and (target := dict(attrs).get("href")):
-            self.targets.append(target.strip())

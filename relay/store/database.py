@@ -67,6 +67,17 @@ class Database(ABC):
         """A condition that the column has one of the values, and its one parameter."""
 
     @abstractmethod
+    def matching(self, column: str, pieces: Sequence[Sequence[str]]) -> tuple[str, object]:
+        """A condition that the column is these pieces with anything between them, and its one parameter.
+
+        For each of its characters, a piece has the characters that may stand there.
+        """
+
+    @abstractmethod
+    def json_text(self, column: str, key: str) -> str:
+        """An expression for a string in the column's JSON object. It is NULL if the column is empty."""
+
+    @abstractmethod
     def _as_json(self, columns: str, query: str) -> str:
         """A query for one JSON array that holds each of this query's rows as an array."""
 

@@ -42,6 +42,9 @@ class DataFolder:
         try:
             if not self.path.is_dir():
                 self.path.mkdir(0o700, parents=True)
+                # The folder is often made in a project's checkout, and it holds mail and the admin's token.
+                (ignore := self.path / ".gitignore").touch(0o600)
+                ignore.write_text("*\n")
                 sync_paths(self.path.parent)
             status = self.path.stat()
             if status.st_uid == os.geteuid() and status.st_mode & 0o007:

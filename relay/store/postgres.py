@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import threading
 import time
@@ -141,6 +142,13 @@ class Postgres(Database):
         if listed and isinstance(listed[0], str):
             listed = ['"' + str(text).replace("\\", "\\\\").replace('"', '\\"') + '"' for text in listed]
         return f"{column} = ANY(?)", "{" + ",".join(map(str, listed)) + "}"
+
+    def matching(self, column: str, pieces: Sequence[Sequence[str]]) -> tuple[str, object]:
+        parts = ("".join(f"[{one}]" if one[1:] else re.escape(one) for one in piece) for piece in pieces)
+        return f"{column} ~ ?", f"^{'.*'.join(parts)}$"
+
+    def json_text(self, column: str, key: str) -> str:
+        return f"(NULLIF({column}, '')::json ->> '{key}') COLLATE \"C\""
 
     def _as_json(self, columns: str, query: str) -> str:
         return f"SELECT json_agg(json_build_array({columns}))::text FROM ({query}) AS found"

@@ -81,6 +81,8 @@ ALTER TABLE recipients ADD COLUMN duration {real} NOT NULL DEFAULT 0;
 ALTER TABLE bodies ADD COLUMN checksum {int} NOT NULL DEFAULT 0;
 ALTER TABLE bodies ADD COLUMN file_checksum {int} NOT NULL DEFAULT 0;
 ALTER TABLE idempotency_keys ADD COLUMN fingerprint {text} NOT NULL DEFAULT '';
+ALTER TABLE captured ADD COLUMN subject {text} NOT NULL DEFAULT '';
+UPDATE captured SET subject = COALESCE((SELECT subject FROM messages WHERE id = captured.message), '');
 ALTER TABLE wishes RENAME TO pending_actions;
 CREATE INDEX pending_actions_by_recipient ON pending_actions (recipient);
 -- Where relays share a database: which commits were made, in case an answer is lost.

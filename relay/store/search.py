@@ -9,6 +9,7 @@ import msgspec
 from relay.core.ids import MOST_RECIPIENTS
 from relay.core.model import NEVER, UNFINISHED, Action, Recipient, State
 from relay.store import rows as stored
+from relay.store.conditions import Conditions
 from relay.store.database import Database
 
 LAST_ID: Final = 2**63 - 1
@@ -53,48 +54,6 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
     or_awaiting: Action | None = None  # Unfinished rows with this action pending count as in `states`.
 
 
-class _Conditions:
-    def __init__(self) -> None:
-        self.parts: list[str] = []
-        self.values: list[object] = []
-
-    def __str__(self) -> str:
-        return " AND ".join(self.parts)
-
-    def add(self, condition: str, *values: object) -> None:
-        self.parts.append(condition)
-        self.values += values
-
-    def include(self, other: "_Conditions") -> None:
-        self.parts += other.parts
-        self.values += other.values
-
-    def equal(self, column: str, value: str | None) -> None:
-        if value is not None:
-            self.add(f"{column} = ?", value)
-
-    def like(self, column: str, pattern: str | None) -> None:
-        if pattern is not None and "*" in pattern:
-            self._like(column, _escaped(pattern).replace("*", "%"))
-        elif pattern is not None:  # The length spares most rows the change of case, which is the slow part.
-            self.add(f"length({column}) = ? AND lower({column}) = lower(?)", len(pattern), pattern)
-
-    def containing(self, column: str, text: str | None) -> None:
-        if text is not None:
-            self._like(column, f"%{_escaped(text)}%")
-
-    def in_domain(self, column: str, domain: str | None) -> None:
-        if domain is not None:  # A lane's key starts with the domain and a space.
-            self.add(f"{column} >= ? AND {column} < ?", f"{domain} ", f"{domain}!")
-
-    def _like(self, column: str, pattern: str) -> None:
-        self.add(f"lower({column}) LIKE lower(?) ESCAPE '!'", pattern)
-
-
-def _escaped(text: str) -> str:
-    return text.replace("!", "!!").replace("%", "!%").replace("_", "!_")
-
-
 class _Plan(NamedTuple):
     source: str  # What follows FROM.
     values: list[object]
@@ -102,8 +61,8 @@ class _Plan(NamedTuple):
     scans: bool
 
 
-def _on_recipients(db: Database, search: Search) -> _Conditions:
-    conditions = _Conditions()
+def _on_recipients(db: Database, search: Search) -> Conditions:
+    conditions = Conditions(db)
     if search.states == {State.FAILED}:
         conditions.add("r.state = 'failed'")  # In the words of its index.
     elif search.states == UNFINISHED:
@@ -118,7 +77,7 @@ def _on_recipients(db: Database, search: Search) -> _Conditions:
     conditions.like("r.address", search.recipient)
     if search.not_resent:
         conditions.add("r.resent_as = 0")
-    last = _Conditions()
+    last = Conditions(db)
     last.equal("r.cause", search.cause)
     last.containing("r.reply", search.reply)
     if last.parts and search.down_lanes:
@@ -129,8 +88,8 @@ def _on_recipients(db: Database, search: Search) -> _Conditions:
     return conditions
 
 
-def _on_messages(db: Database, search: Search) -> _Conditions:
-    conditions = _Conditions()
+def _on_messages(db: Database, search: Search) -> Conditions:
+    conditions = Conditions(db)
     if search.messages:
         conditions.add(*db.among("m.id", search.messages))
     conditions.equal("m.class", search.mail_class)
@@ -145,11 +104,11 @@ def _on_messages(db: Database, search: Search) -> _Conditions:
     return conditions
 
 
-def _few_waiting(db: Database, search: Search) -> _Conditions | None:
+def _few_waiting(db: Database, search: Search) -> Conditions | None:
     """What the lanes' index can say of the search, if that leaves few rows."""
     if search.messages or not search.states <= UNFINISHED:
         return None
-    indexed = _Conditions()  # Any condition on the lane leads the planner to that index.
+    indexed = Conditions(db)  # Any condition on the lane leads the planner to that index.
     indexed.add("finished = 0" if search.domain else "finished = 0 AND lane >= ''")
     indexed.in_domain("lane", search.domain)
     if search.states == {State.HELD}:
@@ -163,7 +122,7 @@ def _few_waiting(db: Database, search: Search) -> _Conditions | None:
 
 def _plan(db: Database, search: Search, *, with_messages: bool = False) -> _Plan:
     """SQLite takes the tables of a CROSS JOIN in the order given."""
-    where, on_messages, few = _Conditions(), _on_messages(db, search), _few_waiting(db, search)
+    where, on_messages, few = Conditions(db), _on_messages(db, search), _few_waiting(db, search)
     tables, bounded = "recipients r", "r.id + 0"
     order: tuple[str, ...] = ("r.id",)
     if search.messages or (on_messages.parts and not few and search.states != {State.FAILED}):
@@ -253,7 +212,7 @@ def event_before_last(
     db: Database, how_many: int, types: Sequence[str], message: int | None, user: str | None
 ) -> int:
     """The id after which the last so many matching events come."""
-    where = _Conditions()
+    where = Conditions(db)
     if how_many and types:
         where.add(f"type IN ({', '.join('?' * len(types))})", *types)
     else:

@@ -71,6 +71,13 @@ class Sqlite(Database):
     def among(self, column: str, values: Iterable[int] | Iterable[str]) -> tuple[str, object]:
         return f"{column} IN (SELECT value FROM json_each(?))", msgspec.json.encode(list(values)).decode()
 
+    def matching(self, column: str, pieces: Sequence[Sequence[str]]) -> tuple[str, object]:
+        globs = ("".join(f"[{one}]" if one[1:] or one in "*?[" else one for one in piece) for piece in pieces)
+        return f"{column} GLOB ?", "*".join(globs)
+
+    def json_text(self, column: str, key: str) -> str:
+        return f"json_extract(NULLIF({column}, ''), '$.{key}')"
+
     def _as_json(self, columns: str, query: str) -> str:
         return f"SELECT json_group_array(json_array({columns})) FROM ({query})"
 

@@ -91,6 +91,7 @@ class Store:
     held_count = _search(search.held_count)
     waiting_since = _search(events.waiting_since)
     find_captured = _search(captured.find)
+    read_captured = _search(captured.read)
 
     # Events.
     read_events = _search(events.read)

@@ -26,7 +26,7 @@ from relay.store.events import Event
 from relay.testing.captured_log import CapturedLog, Entry, as_text
 from relay.testing.loop import LoopThread
 from relay.testing.settling import settle
-from relay.testing.world import ANY_PORT, SENDER, SINK_NAME, World, merged
+from relay.testing.world import SENDER, SINK_NAME, World, merged
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -45,6 +45,7 @@ class LocalRelay:
         *,
         mx: bool = False,
         frozen: bool = True,
+        any_login: bool | None = None,
         sink: Mapping[str, Any] | None = None,
         seed: int = 0,
         uvloop: bool = True,
@@ -54,16 +55,15 @@ class LocalRelay:
         """`settings` are those of the settings file, and relative paths start at `folder`.
 
         With `mx`, mail that no route takes goes where `names` says. `sink` has arguments for the sink.
-        `timeout` is how many real seconds any wait may take.
+        `timeout` is how many real seconds any wait may take. By default `any_login` is on until the
+        settings have `users`.
         """
         self.timeout = timeout
         self.tolerate_bugs = False  # Else `close` raises if the relay or a sink's script met an exception.
         self.clock = Clock(frozen_at=time.time() // 1 if frozen else None)
-        self._folder, self._rng = folder, Random(seed)
+        self._folder, self._rng, self._any_login = folder, Random(seed), any_login
         self._given = {"data_dir": tempfile.mkdtemp(prefix="relay-", dir=folder)} | settings
         self.addresses: list[Endpoint] = []  # Of the listeners.
-        self._pinned: list[Endpoint] = []  # Those from before the last start.
-        self._pinned_http: Endpoint | None = None
         self._row_ids: list[int] = []
         self._events: list[Event] = []
         self._cursor = 0
@@ -74,6 +74,7 @@ class LocalRelay:
         with ExitStack() as parts:
             self._log = parts.enter_context(closing(CapturedLog()))
             self._thread = parts.enter_context(closing(LoopThread(use_uvloop=uvloop)))
+            parts.callback(world.close)
             parts.callback(self.stop)
             parts.callback(self.call, world.stop)  # First, so that the relay need not wait for a sink.
             self.call(world.start, sink or {})
@@ -154,6 +155,7 @@ class LocalRelay:
         """As SIGHUP does. `changes` are as for `restart`."""
         given = merged(self._given, changes)
         self.call(self.app.reload, self.call(self._settings, given))
+        self.app.logins.accept_any = self._takes_any_login(given)
         self._given, self.addresses = given, self.call(lambda: self.app.listeners.addresses)
 
     # Sending.
@@ -236,8 +238,18 @@ class LocalRelay:
 
     # Waiting.
 
-    def wait_for_mail(self, to: str | None = None, *, subject: str = "", sender: str | None = None) -> Mail:
-        """The first message at any sink for this recipient, with this in its subject, from this sender."""
+    def wait_for_mail(
+        self,
+        to: str | None = None,
+        *,
+        subject: str = "",
+        sender: str | None = None,
+        after: Mail | None = None,
+    ) -> Mail:
+        """The first message at any sink for this recipient, with this in its subject, from this sender.
+
+        With `after`, the first that arrived later than that message.
+        """
 
         def fits(mail: Mail) -> bool:
             return (
@@ -247,11 +259,18 @@ class LocalRelay:
             )
 
         what = _described("mail", {"to": to, "subject": subject or None, "sender": sender})
-        return self.until(lambda: next(filter(fits, self.mail), None), what)
+        return self.until(
+            lambda: next(filter(fits, _later_than(after, self.mail)), None),
+            f"further {what}" if after else what,
+        )
 
-    def wait_for_event(self, type: str, **fields: object) -> Event:
-        """The first that `events` would give."""
-        return self.until(lambda: self.events(type, **fields), _described(f"a {type} event", fields))[0]
+    def wait_for_event(self, type: str, *, after: Event | None = None, **fields: object) -> Event:
+        """The first that `events` would give or, with `after`, the first that is later than that event."""
+        last = int(after.id) if after else 0
+        return self.until(
+            lambda: next((event for event in self.events(type, **fields) if int(event.id) > last), None),
+            _described(f"a further {type} event" if after else f"a {type} event", fields),
+        )
 
     def until(self, condition: Callable[[], T | None], what: str = "the condition") -> T:
         """The condition's first true value. It is asked on the caller's thread."""
@@ -263,19 +282,19 @@ class LocalRelay:
             time.sleep(min(0.001 + waited / 10, 0.05))
         return value
 
+    def _takes_any_login(self, given: Mapping[str, Any]) -> bool:
+        """Once there have been users, logins stay checked, so that a test can remove the last of them."""
+        if self._any_login is None and given.get("users"):
+            self._any_login = False
+        return self._any_login is not False
+
     async def _settings(self, given: Mapping[str, Any]) -> Settings:
-        raw = await self._world.settings(dict(given))
-        for listener, bound in zip(raw["listeners"], self._pinned, strict=False):
-            if listener["address"].endswith(":0"):
-                listener["address"] = str(bound)
-        if self._pinned_http and raw["http"]["address"] == ANY_PORT:
-            raw["http"] = raw["http"] | {"address": str(self._pinned_http)}
+        raw = await self._world.settings(dict(given), any_login=self._takes_any_login(given))
         return build_settings(raw, self._folder)
 
     async def _start(self) -> None:
-        if self.addresses:
-            self._pinned, self._pinned_http = self.addresses, self.app.http_address
-        self.app = await Relay(await self._settings(self._given), clock=self.clock, rng=self._rng).start()
+        settings, any_login = await self._settings(self._given), self._takes_any_login(self._given)
+        self.app = await Relay(settings, clock=self.clock, rng=self._rng, any_login=any_login).start()
         self.app.queue.store.writer.observers.append(self._note_rows)
         self.addresses, self._running = self.app.listeners.addresses, True
 
@@ -313,6 +332,11 @@ class LocalRelay:
             lines.append('Mail that waits for the clock needs `advance`, as in relay.advance("5m").')
         lines.append(f"The sinks have had {len(self.mail)} messages. The log ends:")
         return TimeoutError("\n".join([*lines, self.log_text(_LINES_IN_AN_ERROR)]))
+
+
+def _later_than(earlier: Mail | None, mail: list[Mail]) -> list[Mail]:
+    """Two messages can be equal, so it is found by identity. If the list was emptied since, all are later."""
+    return mail[next((place for place, one in enumerate(mail, 1) if one is earlier), 0) :]
 
 
 def _taken(reply: tuple[int, bytes]) -> str:

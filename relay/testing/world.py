@@ -1,9 +1,6 @@
 """What a relay under test sees of the outside: a name server, and sinks on loopback."""
 
-import contextlib
 import ipaddress
-import secrets
-import socket
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
@@ -13,17 +10,18 @@ from relay.core.units import parse_endpoint
 from relay.sink.mail import Mail
 from relay.sink.names import NameServer
 from relay.sink.server import Sink
+from relay.testing.ports import Ports
 
 SINK_NAME: Final = "sink.test"
 SENDER: Final = "app@example.com"
-ANY_PORT: Final = "127.0.0.1:0"
+_ANY_PORT: Final = "127.0.0.1:0"
 _TTL: Final = 86400
 _DEFAULTS: Final[Raw] = {
     "hostname": "relay.test",
     "stop_timeout": "1s",
     "limits": {"min_free_disk": 0},
     "delivery": {"allow_networks": ["127.0.0.0/8"]},
-    "http": {"address": ANY_PORT},
+    "http": {"address": _ANY_PORT},
     "listeners": [{}],
 }
 
@@ -41,15 +39,6 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Raw:
     return result
 
 
-def _quiet_port() -> int:
-    """Free, and below the ports that the system hands out: those may be taken at the other addresses."""
-    for _ in range(100):
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", port := 10_000 + secrets.randbelow(22_000)))
-            return port
-    return 0
-
-
 class _Recording(Sink):
     def __init__(self, all_mail: list[Mail], *place: Any, **options: Any) -> None:
         super().__init__(*place, **options)
@@ -65,6 +54,7 @@ class World:
 
     def __init__(self, clock: Clock, *, by_mx: bool) -> None:
         self._clock, self._by_mx = clock, by_mx
+        self._ports = Ports()
         self.names = NameServer()
         self.sinks: dict[str, Sink] = {}  # By host name.
         self.mail: list[Mail] = []
@@ -80,11 +70,14 @@ class World:
             await sink.stop()
         await self.names.stop()
 
+    def close(self) -> None:
+        self._ports.close()
+
     async def host(self, name: str, options: Mapping[str, Any]) -> Sink:
         """MX hosts all have the same port, so each sink has an address of its own."""
         if name not in self.sinks:
             address = str(ipaddress.IPv4Address("127.0.0.1") + len(self.sinks))
-            port = self.sinks[SINK_NAME].port if self.sinks else _quiet_port()
+            port = self._ports.of("sinks")
             sink = _Recording(self.mail, address, port, **{"clock": self._clock, "hostname": name, **options})
             self.sinks[name] = await sink.start()
             self.names.add(name, "A", address, ttl=_TTL)
@@ -98,12 +91,17 @@ class World:
         self.names.add(domain, "MX", *(f"{10 * n} {name}." for n, name in enumerate(hosts, 1)), ttl=_TTL)
         return sinks[0]
 
-    async def settings(self, given: Raw) -> Raw:
+    async def settings(self, given: Raw, *, any_login: bool) -> Raw:
         """What a test gave, completed, and aimed at this world."""
         port = self.sinks[SINK_NAME].port
         ours = {"dns": {"servers": [self.names.address]}, "delivery": {"port": port}}
         raw = merged(merged(_DEFAULTS, given), ours)
-        raw["listeners"] = [{"address": ANY_PORT} | listener for listener in raw["listeners"]]
+        usual = {"address": _ANY_PORT, "auth_without_tls": any_login}
+        raw["listeners"] = [
+            self._with_port(usual | listener, f"listeners[{number}]")
+            for number, listener in enumerate(raw["listeners"])
+        ]
+        raw |= {name: self._with_port(raw[name], name) for name in ("http", "public") if name in raw}
         routes = list(raw.get("routes", []))
         if not self._by_mx:
             routes.append({"name": "sink"})
@@ -115,6 +113,11 @@ class World:
             for route in routes
         ]
         return raw
+
+    def _with_port(self, table: Raw, name: str) -> Raw:
+        if "address" not in table:
+            return table
+        return table | {"address": self._ports.filled_in(table["address"], name)}
 
     async def _aimed(self, host: str, port: int) -> str:
         """A route's host gets a sink of its own, unless it is given as an address."""

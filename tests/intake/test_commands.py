@@ -39,6 +39,7 @@ def test_pipelined_messages_are_answered_in_order_even_after_a_half_close(relay,
     ],
     ids=range(12),
 )
+@pytest.mark.relay(any_login=False)
 def test_each_command_gets_its_reply(relay, connect, commands, codes):
     assert connect(relay).codes(commands, len(codes)) == codes
 

@@ -1,6 +1,8 @@
 from email.message import EmailMessage
 from email.policy import SMTP
 
+import pytest
+
 from relay.sink.mail import Mail
 
 
@@ -34,3 +36,21 @@ def test_a_bare_message():
         [],
     )
     assert Mail("", [], b"").subject == ""
+
+
+@pytest.mark.parametrize(
+    ("html", "link"),
+    [
+        (
+            '<a href="/r?a=1&timestamp=2&region=eu&copy=3&not_this">',
+            "/r?a=1&timestamp=2&region=eu&copy=3¬_this",
+        ),
+        ("<a href=/r?a&amp;reg=1&amp=2&notit;&#38;&#x26;&copy;&lt>", "/r?a&reg=1&amp=2&notit;&&©<"),
+        ('<A HREF=" /r?a=\n1\t" href="/second">', "/r?a=1"),
+        ('<base href="https://a.test/x/"><base href="/late"><a href="r">', "https://a.test/x/r"),
+        ('<![if !mso]><![odd]><a href="/r"><![endif]><!--[if mso]><a href="/word"><![endif]-->', "/r"),
+        ('<textarea><a href="/text"></textarea><area href="/r">', "/r"),
+    ],
+)
+def test_links_are_read_as_a_browser_reads_them(html, link):
+    assert Mail("", [], f"Content-Type: text/html; charset=unheard-of\r\n\r\n{html}".encode()).links == [link]

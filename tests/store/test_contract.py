@@ -164,8 +164,10 @@ async def test_notes_and_captures(store):
     await store.writer.commit(Change(notes=[Note("k", "b", None, 0)]))
     assert await store.notes_of_kind("k", NOW) == {"a": "2"}
     assert await store.note_or_set("k", "a", "5") == "2"
-    assert list((await store.find_captured(to="ana@one.test")).values()) == [mail]
-    assert await store.find_captured(to="na@one.test") == {}
+    [caught] = await store.find_captured(to="ana@one.test")
+    assert caught.recipients == mail.recipients
+    assert await store.read_captured([caught.id]) == {caught.id: mail.raw}
+    assert await store.find_captured(to="na@one.test") == []
 
 
 async def test_retention_forgets_only_what_is_finished_old_and_told(store):

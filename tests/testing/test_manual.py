@@ -76,3 +76,5 @@ def test_a_suite_drives_the_dev_relay(tmp_path):
     ]
     assert answers[3] == {"messages": []}
     assert (tmp_path / "relay-data-dev").is_dir() and not (tmp_path / "ready.json").exists()
+    subprocess.run([require("git"), "init", "--quiet"], cwd=tmp_path, check=True)
+    assert not subprocess.check_output(["git", "status", "--porcelain"], cwd=tmp_path)

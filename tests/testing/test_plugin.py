@@ -1,5 +1,6 @@
 import asyncio
 import smtplib
+import socket
 import subprocess
 import sys
 from datetime import datetime
@@ -9,6 +10,7 @@ import pytest
 from aiohttp import web
 
 from relay.config.errors import SettingsError
+from relay.core.passwords import hash_password
 from relay.testing import AsyncLocalRelay, Delay, Gate, Hang, LocalRelay
 from tests.delivery.parts import web_server
 
@@ -182,3 +184,45 @@ async def test_the_applications_webhook_has_the_event_once_time_has_moved(start_
         await relay.send("full@example.net", headers={"X-Relay-Class": "urgent"})
         await relay.advance("1h")
         assert [event["reason"] for event in told] == ["expired"]
+
+
+def test_a_wait_can_ask_for_the_next_mail_or_event(relay):
+    relay.send(text="https://app.test/r/1")
+    first, delivered = relay.wait_for_mail("ana@example.net"), relay.wait_for_event("delivered")
+    relay.send("bo@example.net")
+    relay.send(text="https://app.test/r/2")
+    second = relay.wait_for_mail("ana@example.net", after=first)
+    assert second.links == ["https://app.test/r/2"] and relay.wait_for_mail("ana@example.net") is first
+    assert relay.wait_for_event("delivered", after=delivered).queue_id != delivered.queue_id
+    relay.timeout = 0.01
+    with pytest.raises(TimeoutError, match="further mail"):
+        relay.wait_for_mail("ana@example.net", after=second)
+
+
+def test_any_login_is_taken_until_the_settings_have_users(relay):
+    with relay.smtp() as client:
+        client.login("django", "anything")
+        client.sendmail("app@example.com", "ana@example.net", "Hi")
+    relay.wait_for_mail("ana@example.net")
+    relay.reload(
+        users={"app": {"password_hash": hash_password("right")}}, listeners=[{"auth_without_tls": True}]
+    )
+    with relay.smtp() as client, pytest.raises(smtplib.SMTPAuthenticationError):
+        client.login("app", "wrong")
+
+
+@pytest.mark.relay(public={"address": "127.0.0.1:0"})
+def test_a_stopped_relay_keeps_its_ports_and_refuses_connections(relay):
+    def places():
+        return [*relay.addresses, relay.app.http_address, relay.app.public.address]
+
+    before = places()
+    relay.stop()
+    relay.call(relay.sink.stop)
+    for place in (*before, (relay.sink.host, relay.sink.port)):
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(place)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(place)
+    relay.start()
+    assert places() == before

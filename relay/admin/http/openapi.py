@@ -10,7 +10,7 @@ from relay.admin.operations import catalog
 from relay.admin.operations.catalog import AnyOperation
 from relay.admin.operations.decoding import fields_of
 from relay.admin.operations.requests import Request
-from relay.admin.operations.results import Failure, Health
+from relay.admin.operations.results import Failure, File, Health
 from relay.core.model import State
 
 OWN_PATH: Final = "/v1/openapi.json"
@@ -35,7 +35,9 @@ def describe(operations: Collection[AnyOperation]) -> Json:
             "summary": operation.summary,
             "description": "For the admin or a user." if operation.for_users else "For the admin.",
             "responses": {
-                str(operation.status): _content("Done.", reference[operation.result]),
+                str(operation.status): _content("The file.", {}, "*/*")
+                if operation.result is File
+                else _content("Done.", reference[operation.result]),
                 "default": failure,
             },
         }

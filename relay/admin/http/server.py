@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
 from typing import Any, Final
+from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
@@ -24,7 +26,7 @@ from relay.admin.operations.long_poll import seconds_to_wait
 from relay.admin.operations.problems import Problem, decoded, invalid, misshapen, own_fault
 from relay.admin.operations.registry import Operations, require_allowed
 from relay.admin.operations.requests import ListSuppressions, Request
-from relay.admin.operations.results import Failure
+from relay.admin.operations.results import Failure, File
 from relay.admin.operations.sheets import BATCH, as_csv, as_utf8
 from relay.admin.operations.submission import LARGE
 from relay.config.settings import Settings
@@ -55,6 +57,18 @@ def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(
         body=msgspec.json.encode(value), status=status, headers=headers, content_type="application/json"
     )
+
+
+def _file_response(file: File) -> web.Response:
+    """A stranger chose its name, type and content, so a browser must save it and run nothing in it."""
+    is_type = re.fullmatch(r"[\w.+-]{1,127}/[\w.+-]{1,127}", file.content_type, re.ASCII)
+    name = f"; filename*=UTF-8''{quote(file.filename[:255], safe='')}" if file.filename else ""  # RFC 6266
+    headers = {
+        "Content-Type": file.content_type if is_type else "application/octet-stream",
+        "Content-Disposition": f"attachment{name}",
+        "Content-Security-Policy": "default-src 'none'; sandbox",
+    }
+    return web.Response(body=file.content, headers=_HEADERS | headers)
 
 
 class _TurnAway(asyncio.Protocol):
@@ -171,7 +185,8 @@ class HttpPort:
                 return json_response(await self.operations.call(operation, asked, caller), operation.status)
         if operation is catalog.SUBMIT and (key := request.headers.get("Idempotency-Key")) is not None:
             asked = msgspec.structs.replace(asked, idempotency_key=key)
-        return json_response(await self.operations.call(operation, asked, caller), operation.status)
+        result = await self.operations.call(operation, asked, caller)
+        return _file_response(result) if isinstance(result, File) else json_response(result, operation.status)
 
     async def _export(self, request: web.Request) -> web.StreamResponse:
         await self.access.require(request)

@@ -118,6 +118,18 @@ CAPTURED: Final = Operation(
     "captured", "GET", "/v1/captured", asks.ListCaptured, gives.Captured,
     "Mail that --dev or only_to caught.",
 )
+CAPTURED_MAIL: Final = Operation(
+    "captured.show", "GET", "/v1/captured/{id}", asks.ShowCaptured, gives.CapturedMail,
+    "One caught message, without `raw`.",
+)
+CAPTURED_RAW: Final = Operation(
+    "captured.raw", "GET", "/v1/captured/{id}/raw", asks.ShowCaptured, gives.File,
+    "A caught message as an .eml file.",
+)
+CAPTURED_ATTACHMENT: Final = Operation(
+    "captured.attachment", "GET", "/v1/captured/{id}/attachments/{index}", asks.GetAttachment, gives.File,
+    "One attachment or inline image of a caught message.",
+)
 DEV_RESET: Final = Operation(
     "dev.reset", "POST", "/v1/dev/reset", asks.Nothing, gives.Now,
     "Forget all mail, suppressions and pauses.",

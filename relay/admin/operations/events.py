@@ -1,12 +1,9 @@
-"""What has happened to mail: the event log, later feedback, and mail that was caught instead of sent."""
-
-import asyncio
+"""What has happened to mail: the event log, and later feedback."""
 
 from relay.admin.operations.long_poll import LongPolls
-from relay.admin.operations.opened_mail import opened
 from relay.admin.operations.problems import invalid, parsed, whole_number
-from relay.admin.operations.requests import Feedback, ListCaptured, ListEvents
-from relay.admin.operations.results import Captured, Events, Noted
+from relay.admin.operations.requests import Feedback, ListEvents
+from relay.admin.operations.results import Events, Noted
 from relay.clock import Clock
 from relay.core.address import parse_address
 from relay.core.bounces.feedback import Finding
@@ -86,13 +83,3 @@ class EventOperations:
         else:
             own = []
         return own[0] if own else None
-
-    async def captured(self, request: ListCaptured) -> Captured:
-        after, before = whole_number(request.after, "after"), whole_number(request.before, "before")
-        to = request.to and parsed(parse_address, request.to.strip(), "to (in a URL, + is written %2B)")
-        found = await self._polls.until(
-            lambda: self._store.find_captured(to=to, after=after, before=before, limit=request.limit),
-            bool,
-            request.wait,
-        )
-        return Captured(await asyncio.to_thread(lambda: [opened(*pair) for pair in found.items()]))

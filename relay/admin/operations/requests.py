@@ -32,6 +32,7 @@ else:
 
 Mailboxes = Annotated[tuple[str, ...], Form.MAILBOXES]
 SomeText = Annotated[str, Meta(min_length=1)]
+Sought = Annotated[str, Meta(max_length=1000)]
 PageSize = Annotated[int, Meta(ge=1, le=10_000), about("The most that one answer holds.")]
 Cursor = Annotated[str, about("From the previous answer, to go on where it ended.")]
 Wait = Annotated[
@@ -226,11 +227,22 @@ class Feedback(Request, frozen=True, kw_only=True):
 
 
 class ListCaptured(Request, frozen=True, kw_only=True):
-    to: Annotated[str, about("A recipient's address.")] = ""
+    to: Annotated[Sought, about("A recipient's whole address, or a part such as `ana@`; * is wild.")] = ""
+    subject: Annotated[Sought, about("Text in the subject.")] = ""
+    search: Annotated[Sought, about("Text in the subject, the sender or a recipient.")] = ""
+    bodies: Annotated[bool, about("With false, only the envelope, the subject and the size.")] = True
     after: Annotated[str, about("Only mail caught after the one with this id.")] = ""
     before: Annotated[str, about("Only mail caught before the one with this id.")] = ""
     limit: Annotated[int, Meta(ge=1, le=1000), about("So many of the newest.")] = 50
     wait: Wait = "0s"
+
+
+class ShowCaptured(Request, frozen=True, kw_only=True):
+    id: str
+
+
+class GetAttachment(ShowCaptured, frozen=True, kw_only=True):
+    index: Annotated[int, Meta(ge=0), about("Its place in `attachments`, from 0.")]
 
 
 class MoveClock(Request, frozen=True, kw_only=True):

@@ -317,14 +317,36 @@ class Noted(Struct):
     queue_id: str | None
 
 
+class File(Struct):
+    """Over HTTP, the answer is the content itself."""
+
+    filename: str
+    content_type: str
+    content: bytes
+
+
 class CapturedAttachment(Struct):
     filename: str
     content_type: str
     size: int
+    content_id: str
 
 
-class CapturedMail(Struct, kw_only=True):
-    """`raw` is the whole message in base64."""
+class CapturedAddresses(Struct):
+    """As the header has them. `bcc` has the recipients that neither `to` nor `cc` names."""
+
+    author: str = field(name="from")
+    to: str
+    cc: str
+    bcc: str
+    reply_to: str
+
+
+class CapturedMail(Struct, kw_only=True, omit_defaults=True):
+    """`from` and `to` are the envelope, and `raw` is the whole message in base64.
+
+    A list without bodies has only the fields down to `size`.
+    """
 
     id: str
     time: str
@@ -332,11 +354,13 @@ class CapturedMail(Struct, kw_only=True):
     sender: str = field(name="from")
     to: list[str]
     subject: str
-    text: str
-    html: str
-    links: list[str]
-    attachments: list[CapturedAttachment]
-    raw: bytes
+    size: int
+    addresses: CapturedAddresses | None = None
+    text: str | None = None
+    html: str | None = None
+    links: list[str] | None = None
+    attachments: list[CapturedAttachment] | None = None
+    raw: bytes | None = None
 
 
 class Captured(Struct):
