@@ -9,6 +9,7 @@ from relay.admin.operations.caught_mail import CaughtMail
 from relay.admin.operations.destinations import DestinationOperations
 from relay.admin.operations.events import EventOperations
 from relay.admin.operations.long_poll import LongPolls
+from relay.admin.operations.outlooks import Outlooks
 from relay.admin.operations.queue_changes import Action, QueueChanges
 from relay.admin.operations.queue_views import QueueViews
 from relay.admin.operations.registry import Operations
@@ -23,9 +24,10 @@ def operations_of(queue: OpenQueue, presence: Callable[[], Presence] | None = No
     """Without `presence`, no relay is running on the queue."""
     settings, clock, store, scheduler = queue.settings, queue.clock, queue.store, queue.scheduler
     admission, overview, polls = queue.admission, scheduler.overview, LongPolls(store, queue.feed)
-    views = QueueViews(clock, store, overview)
+    outlooks = Outlooks(clock, store, overview, queue.suppressions)
+    views = QueueViews(clock, store, overview, outlooks)
     resends = Resends(clock, store, queue.arrivals, queue.suppressions, admission, scheduler)
-    changes = QueueChanges(clock, store, scheduler, resends)
+    changes = QueueChanges(clock, store, scheduler, resends, views, outlooks)
     destinations = DestinationOperations(settings, queue.router, clock, scheduler.controls, overview)
     suppressions = SuppressionOperations(settings, clock, store)
     events = EventOperations(clock, store, queue.feedback, polls)

@@ -6,6 +6,7 @@ from typing import Any, Final
 
 import click
 
+from relay.admin.operations.times import parse_start
 from relay.cli import output
 from relay.core.units import Rate, parse_duration, parse_endpoint
 
@@ -27,6 +28,7 @@ class _Checked(click.types.StringParamType):
 
 
 DURATION: Final = _Checked("duration", parse_duration)
+WHEN: Final = _Checked("duration|date", lambda text: parse_start(text, 0))
 RATE: Final = _Checked("rate", Rate)
 ENDPOINT: Final = _Checked("host:port", parse_endpoint)
 

@@ -143,7 +143,7 @@ def ahead(time: str, now: str) -> str:
 
 
 def local(time: str) -> str:
-    return f"{datetime.fromtimestamp(parse_time(time)):%Y-%m-%d %H:%M:%S}"
+    return f"{datetime.fromtimestamp(parse_time(time)).astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 
 def size(count: int) -> str:

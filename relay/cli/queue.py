@@ -1,6 +1,7 @@
 """`relay queue`."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Final, TypeVar, get_args
 
@@ -9,12 +10,21 @@ import msgspec
 
 from relay.admin.operations import catalog
 from relay.admin.operations.problems import misshapen
-from relay.admin.operations.requests import ChangeQueue, Filter, GroupBy, GroupQueue, ListQueue, ShowMessage
-from relay.admin.operations.results import Changed, Row, Rows
+from relay.admin.operations.requests import (
+    ChangeQueue,
+    Filter,
+    GroupBy,
+    GroupQueue,
+    Heard,
+    ListQueue,
+    Order,
+    ShowMessage,
+)
+from relay.admin.operations.results import Breakdown, Changed, Row, Rows
 from relay.cli import output
 from relay.cli.link import Link
 from relay.cli.listing import PAGE, print_pages
-from relay.cli.options import DURATION, limit_option, most_shown, one_of
+from relay.cli.options import WHEN, limit_option, most_shown, one_of
 from relay.cli.output import counted
 from relay.cli.story import print_story
 from relay.core.model import Cause, State
@@ -27,6 +37,13 @@ _MOST_LISTED: Final = 20
 _ASKS_FIRST: Final = {
     "cancel": "Cancel {} for good?",
     "resend": "Send to {} again?",
+}
+_STILL_WAITING: Final = {
+    "scheduled": "its sender set a later time",
+    "paused": "an operator paused its destination or class",
+    "limited": "its destination has reached a limit",
+    "route": "it needs a route that rewrites its From field",
+    "suppressed": "the address is suppressed, so it will fail",
 }
 _DONE: Final = {
     "retry": "Retrying {} now.",
@@ -42,8 +59,8 @@ def _filter_options(command: Callable[..., None]) -> Callable[..., None]:
     special: dict[str, dict[str, Any]] = {
         "state": {"type": one_of([*State, "all"]), "multiple": True, "metavar": "STATE"},
         "cause": {"type": one_of(Cause), "metavar": "CAUSE"},
-        "older_than": {"type": DURATION},
-        "newer_than": {"type": DURATION},
+        "feedback": {"type": one_of(get_args(Heard)), "metavar": "TYPE"},
+        **{name: {"type": WHEN} for name in ("older_than", "newer_than", "finished_within")},
     }
     for field in reversed(msgspec.structs.fields(Filter)):
         name, text = field.encode_name, field.type.__metadata__[-1].description
@@ -81,7 +98,7 @@ def queue() -> None:
 )
 @click.option(
     "--order",
-    type=one_of(["oldest", "newest"]),
+    type=one_of(get_args(Order)),
     help="Which come first. Default: oldest; in a table of finished mail, newest.",
 )
 @limit_option
@@ -98,13 +115,13 @@ def list_rows(group_by: str | None, order: str | None, limit: int | None, **filt
     request = _request(
         ListQueue, filters, order=order or ("newest" if history else "oldest"), limit=min(most, PAGE)
     )
-    if request.state or request.queue_id or request.message_id:
+    if request.state or request.queue_id or request.message_id or request.feedback or request.finished_within:
         if_none = "No mail matches."
     else:
         if_none = "No such mail is waiting. To search finished mail too, add --state all."
         if_none = if_none if any(filters.values()) else "The queue is empty."
     print_pages(
-        link.pages(catalog.QUEUE, request),
+        map(_tell_of_refusals, link.pages(catalog.QUEUE, request)),
         lambda page: page.recipients,
         _print_rows,
         most=most,
@@ -112,9 +129,16 @@ def list_rows(group_by: str | None, order: str | None, limit: int | None, **filt
     )
 
 
+def _tell_of_refusals(page: Rows) -> Rows:
+    for event in page.refused:
+        when = output.ago(event.time, page.now)
+        output.note(f"Refused {when} ago, and never queued: {event.recipient}: {event.reply}")
+    return page
+
+
 def _print_rows(rows: Sequence[Row], page: Rows) -> None:
     def next_try(row: Row) -> str:
-        if row.waits_for in ("sending", "paused"):
+        if row.waits_for in ("sending", "paused", "suppressed"):
             return row.waits_for
         return output.ahead(row.next_attempt, page.now) if row.next_attempt else ""
 
@@ -177,13 +201,16 @@ def _add_change(action: str) -> None:
         if not everything and all(value in (None, ()) for value in filters.values()):
             raise click.UsageError(f"give a queue id or a filter; to {action} everything, say --all")
         link, request = Link(), _request(ChangeQueue, filters, all=everything, dry_run=True)
-        plan = link.call(operation, request)
+        asks = action in _ASKS_FIRST and not (yes or request.queue_id) and sys.stdin.isatty()
+        plan = link.call(operation, msgspec.structs.replace(request, breakdown=dry_run or asks))
+        if plan.breakdown and plan.matched:
+            _print_breakdown(plan.breakdown)
         if dry_run:
             output.report(
                 {"matched": plan.matched}, f"This would {action} {counted(plan.matched, 'recipient')}."
             )
             return
-        if action in _ASKS_FIRST and plan.matched and not (yes or request.queue_id) and sys.stdin.isatty():
+        if asks and plan.matched:
             question = _ASKS_FIRST[action].format(counted(plan.matched, "recipient"))
             click.confirm(question, abort=True, err=True)
         request = msgspec.structs.replace(request, dry_run=False, limit=_A_STEP, cursor=plan.cursor or "")
@@ -202,11 +229,20 @@ def _add_change(action: str) -> None:
             raise click.exceptions.Exit(1)
 
 
+def _print_breakdown(breakdown: Breakdown) -> None:
+    for name, found in (("class", breakdown.classes), ("tag", breakdown.tags)):
+        groups = ", ".join(f"{one.value or '(none)'} {one.recipients:,}" for one in found.groups)
+        output.note(f"By {name}: {groups}{', and more' if found.group_count > len(found.groups) else ''}.")
+    if breakdown.without_content:
+        output.note(f"No longer kept, so not to be resent: {breakdown.without_content:,}.")
+
+
 def _add(done: Changed, step: Changed) -> None:
     done.matched += step.matched
     done.changed += step.changed
     done.in_flight += step.in_flight
     done.pending += step.pending
+    done.still_waiting = Counter(done.still_waiting) + Counter(step.still_waiting)
     done.skipped += step.skipped
     done.resent += step.resent
 
@@ -215,10 +251,13 @@ def _print_changed(action: str, done: Changed) -> None:
     if output.wants_json():
         output.print_json(done)
         return
-    if done.changed:
-        output.say(_DONE[action].format(counted(done.changed, "recipient")))
-    elif not (done.in_flight or done.pending or done.skipped):
+    moved = done.changed - sum(done.still_waiting.values()) if action == "retry" else done.changed
+    if moved > 0:
+        output.say(_DONE[action].format(counted(moved, "recipient")))
+    elif not (done.still_waiting or done.in_flight or done.pending or done.skipped):
         output.say(f"Nothing to {action}: no mail matches.")
+    for why, count in done.still_waiting.items():
+        output.say(f"Not sent now, because {_STILL_WAITING[why]}: {count:,}.")
     for resent in done.resent[:_MOST_LISTED]:
         output.say(f"  {resent.original} is now {resent.queue_id}")
     if done.in_flight:

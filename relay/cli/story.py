@@ -51,7 +51,8 @@ def print_fates(rows: Sequence[ExplainedRow]) -> None:
     """Recipients that share a fate are told of together."""
     fates: dict[tuple[str, str, str], list[str]] = {}
     for row in rows:
-        fates.setdefault((row.state.value, row.explanation, row.reply), []).append(row.recipient)
+        name = f"{row.recipient} (for {row.alias})" if row.alias else row.recipient
+        fates.setdefault((row.state.value, row.explanation, row.reply), []).append(name)
     for (state, explanation, reply), names in fates.items():
         more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
         who = click.style(output.printable(", ".join(names[:_NAMES_SHOWN]) + more), bold=True)

@@ -51,7 +51,7 @@ def _print_entries(entries: Sequence[Suppression], _: Suppressions) -> None:
         [
             (
                 one.address, one.reason, output.local(one.created)[:10] if one.created else "",
-                output.local(one.expires)[:16] if one.expires else "never", one.sender_domain, one.detail,
+                output.local(one.expires) if one.expires else "never", one.sender_domain, one.detail,
             )
             for one in entries
         ],

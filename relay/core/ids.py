@@ -28,6 +28,11 @@ def first_id_at(when: float) -> int:
     return max(0, int((when - _EPOCH) * _TICKS_A_SECOND)) << _TICK_SHIFT
 
 
+def time_of(number: int) -> float:
+    """When this id was made, to a hundredth of a second."""
+    return (number >> _TICK_SHIFT) / _TICKS_A_SECOND + _EPOCH
+
+
 class Ids:
     """Hands out runs of consecutive ids, which never repeat even if the clock steps back."""
 

@@ -230,3 +230,4 @@ class Recipient(msgspec.Struct, gc=False):
     site: str = ""
     tls: str = ""
     duration: float = 0.0
+    alias: str = ""  # The address that the client gave, if an alias made this one of it.

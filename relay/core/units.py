@@ -5,12 +5,20 @@ from datetime import UTC, datetime
 from typing import Final, NamedTuple
 
 _SECONDS: Final = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_SECONDS_BY_WORD: Final = _SECONDS | {
+    word + plural: seconds
+    for word, seconds in {
+        "year": 365 * 86400, "month": 30 * 86400, "week": 604800, "day": 86400, "hour": 3600,
+        "minute": 60, "min": 60, "second": 1, "sec": 1,
+    }.items()
+    for plural in ("", "s")
+}  # fmt: skip
 _BYTES: Final = {
     "": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12,
     "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40,
 }  # fmt: skip
 _NUMBER: Final = r"([0-9]{1,15}(?:\.[0-9]{1,9})?)"
-_DURATION_PART: Final = re.compile(rf"{_NUMBER} *(ms|[wdhms]) *")
+_DURATION_PART: Final = re.compile(rf"{_NUMBER} *([a-z]+) *")
 _DURATION: Final = re.compile(f"(?:{_DURATION_PART.pattern}){{1,6}}")
 _SIZE: Final = re.compile(rf"{_NUMBER} *([a-z]*)")
 _RATE: Final = re.compile(r"([0-9]{1,12}) */ *([smhd])")
@@ -18,11 +26,12 @@ _LONGEST: Final = 3650 * 86400
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in a duration such as "90s" or "1h30m"."""
+    """Seconds in a duration such as "90s", "1h30m" or "30 days". A month has 30 days."""
     lowered = text.strip().lower()
-    if not _DURATION.fullmatch(lowered):
+    parts = _DURATION_PART.findall(lowered) if _DURATION.fullmatch(lowered) else []
+    if not parts or any(unit not in _SECONDS_BY_WORD for _, unit in parts):
         raise ValueError(f'{text[:40]!r} is not a duration; write it like "90s", "5m", "1h30m" or "5d"')
-    seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(lowered))
+    seconds = sum(float(number) * _SECONDS_BY_WORD[unit] for number, unit in parts)
     if seconds > _LONGEST:
         raise ValueError(f"{text[:40]!r} is longer than ten years")
     return seconds

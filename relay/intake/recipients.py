@@ -90,7 +90,7 @@ class RecipientChecks:
             shown = clean_text(text, 200).replace(" ", "_").replace("@", "(at)") + "@invalid"
             envelope.addressees[shown], envelope.doomed[shown] = Addressee(shown, notify), refusal
             return
-        is_for_loop = bool(settings.feedback.domain) and is_loop_address(address, settings)
+        named, is_for_loop = address, bool(settings.feedback.domain) and is_loop_address(address, settings)
         if envelope.addressees and is_for_loop != envelope.is_for_loop:
             raise _too_many()
         if is_for_loop:
@@ -122,7 +122,9 @@ class RecipientChecks:
         if len(refusals) == len(targets) and not client.accepts_bad_recipients:
             raise refusals[targets[0]]
         for target in targets:
-            envelope.addressees.setdefault(target, Addressee(target, notify, orcpt))
+            envelope.addressees.setdefault(
+                target, Addressee(target, notify, orcpt, "" if target == named else named)
+            )
         envelope.doomed.update(refusals)
 
     async def _is_return_path(self, envelope: Envelope, address: str) -> bool:

@@ -17,6 +17,7 @@ class Addressee(NamedTuple):
     address: str
     notify: str = ""
     orcpt: str = ""
+    alias: str = ""
 
 
 class Arrivals:
@@ -49,7 +50,17 @@ class Arrivals:
         slot = self._rng.randrange(len(settings.sources)) if settings.sources else 0
         suffix = lane_suffix(message.mail_class, domain_of(message.sender), message.user, slot, author)
         rows = [
-            Recipient(number, message, address, domain_of(address) + suffix, due, deadline, notify, orcpt)
-            for number, (address, notify, orcpt) in enumerate(addressees, message.id)
+            Recipient(
+                number,
+                message,
+                address,
+                domain_of(address) + suffix,
+                due,
+                deadline,
+                notify,
+                orcpt,
+                alias=alias,
+            )
+            for number, (address, notify, orcpt, alias) in enumerate(addressees, message.id)
         ]
         return Arrival(message, content, rows)

@@ -142,6 +142,11 @@ class Overview:
                 found[row.id] = by_lane[row.lane]
         return {number: one for number, one in found.items() if one.sending or one.wait or one.slow}
 
+    async def waits(self) -> dict[str, Wait]:
+        """By lane, for those that something holds back."""
+        view = await self._view(None)
+        return {lane.name: wait async for lane in _lanes(view) if (wait := self._wait_of(view, lane))}
+
     async def last_errors(self) -> dict[str, Outcome]:
         """By lane, for those whose destination takes nothing."""
         view = await self._view(None)

@@ -17,6 +17,9 @@ _MESSAGES: Final = Columns(
 _NEW_RECIPIENTS: Final = Columns(
     "id int, message int, address text, lane text, due real, deadline real, notify text, orcpt text"
 )
+_ALIASES: Final = Columns("id int, alias text")
+_SET_ALIASES: Final = """UPDATE recipients SET alias = given.alias FROM ({rows}) AS given
+    WHERE recipients.id = given.id AND recipients.id {in_rows}"""
 _EVENTS: Final = Columns("time real, type text, message int, recipient int, detail text")
 
 
@@ -69,5 +72,7 @@ def _insert_arrivals(db: Database, changes: Sequence[Change]) -> list[EventRow]:
             events.append((m.created, "accepted", m.id, r.id, ""))
     db.insert("messages", _MESSAGES, messages)
     db.insert("recipients", _NEW_RECIPIENTS, recipients)
+    if aliases := [(r.id, r.alias) for arrival in arrivals for r in arrival.rows if r.alias]:
+        db.with_rows(_SET_ALIASES, _ALIASES, aliases)
     bodies.insert(db, arrivals)
     return events

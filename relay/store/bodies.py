@@ -53,6 +53,11 @@ def read_one(db: Database, message: int) -> Content:
     raise MissingBody("the message's content is no longer kept")
 
 
+def kept(db: Database, ids: Iterable[int]) -> set[int]:
+    condition, listed = db.among("id", ids)
+    return {number for (number,) in db.select(tuple[int], ["id"], f"bodies WHERE {condition}", [listed])}
+
+
 def free(db: Database, sizes: dict[int, int], failed_before: float = 0.0) -> list[str]:
     """Of these messages, by id, delete the bodies that no recipient needs. Gives their files' names."""
     condition, listed = db.among("id", sizes)

@@ -134,7 +134,7 @@ def read(
     if user is not None:  # These two may have no message, and then name their user in their detail.
         conditions.append(("(m.username = ? OR e.type IN ('refused', 'unsubscribed'))", user))
     where = " AND ".join(condition for condition, _ in conditions)
-    events = _select(db, f"{where} ORDER BY e.id LIMIT ?", [*(value for _, value in conditions), limit])
+    events = select(db, f"{where} ORDER BY e.id LIMIT ?", [*(value for _, value in conditions), limit])
     cursor = int(events[-1].id) if len(events) == limit else last
     if user is not None:
         events = [event for event in events if event.user == user]
@@ -160,7 +160,7 @@ def timeline(db: Database, message: int) -> list[Event]:
             )  # fmt: skip
             _name_route(event)
             delivered.append(event)
-    others = _select(db, "e.message = ? AND e.detail <> '' ORDER BY e.id", [message])
+    others = select(db, "e.message = ? AND e.detail <> '' ORDER BY e.id", [message])
     feedback = (*_LATER, EventType.SUPPRESSED)
     return accepted + sorted(others + delivered, key=lambda event: (event.time, event.type in feedback))
 
@@ -217,7 +217,7 @@ def waiting_since(db: Database, now: float) -> float | None:
     return max(rows[0].message.created, rows[0].message.options.send_at) if rows else None
 
 
-def _select(db: Database, where: str, parameters: Sequence[object]) -> list[Event]:
+def select(db: Database, where: str, parameters: Sequence[object]) -> list[Event]:
     return _completed(db.select(_Row, _COLUMNS, f"{_TABLES} WHERE {where}", parameters))
 
 

@@ -12,7 +12,7 @@ from relay.store.database import Database
 _RECIPIENT_COLUMNS: Final = [f"r.{name}" for name in Recipient.__struct_fields__]
 _RecipientRow: Any = tuple[
     int, int, str, str, float, float, str, str, State, int, int, int, str, str, str, str, str, str, float,
-    int, int, str, str, float,
+    int, int, str, str, float, str,
 ]  # fmt: skip
 _MESSAGE_COLUMNS: Final = (
     "id", "count", "sender", "class", "created", "expires", "size", "message_id", "subject", "client",

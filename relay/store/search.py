@@ -1,16 +1,19 @@
 """An operator's searches. They make do with the indexes that delivery needs, and else scan in order of id."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Final, NamedTuple
 
 import msgspec
 
-from relay.core.ids import MOST_RECIPIENTS
+from relay.core.ids import MOST_RECIPIENTS, time_of
 from relay.core.model import NEVER, UNFINISHED, Action, Recipient, State
+from relay.store import events
 from relay.store import rows as stored
 from relay.store.conditions import Conditions
 from relay.store.database import Database
+from relay.store.events import Event
 
 LAST_ID: Final = 2**63 - 1
 _FEW: Final = 30_000  # Sorting so many ids from an index is quicker than scanning the table for them.
@@ -28,6 +31,13 @@ _GROUP_COLUMNS: Final = {
     "tag": "m.tag",
     "user": "m.username",
 }
+
+
+class Waits(NamedTuple):
+    """What the scheduler knows of why mail waits."""
+
+    now: float
+    lanes: Mapping[str, Sequence[str]]  # By why.
 
 
 class Search(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,6 +60,11 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
     tag: str | None = None
     client: str | None = None
     user: str | None = None
+    why: str | None = None
+    waits: Waits | None = None  # Needed to search or to count by why.
+    feedback: str | None = None
+    finished_after: float | None = None
+    without_body: bool = False
     not_resent: bool = False
     or_awaiting: Action | None = None  # Unfinished rows with this action pending count as in `states`.
 
@@ -59,6 +74,30 @@ class _Plan(NamedTuple):
     values: list[object]
     order: tuple[str, ...]
     scans: bool
+
+
+def _why(db: Database, waits: Waits) -> tuple[str, list[object]]:
+    """An expression for why a row waits. Its own refusal says more than its lane's, unless that is paused."""
+    cases = Conditions(db)
+    cases.add("WHEN r.finished > 0 THEN '' WHEN r.state = 'held' THEN 'held'")
+    cases.add("WHEN r.cause = '' AND r.due > ? THEN 'scheduled'", waits.now + 0.001)
+    for why, lanes in sorted(waits.lanes.items(), key=lambda pair: pair[0] != "paused"):
+        in_lanes, listed = db.among("r.lane", lanes)
+        untried = "" if why == "paused" else "r.cause = '' AND "
+        cases.add(f"WHEN {untried}{in_lanes} THEN '{why}'", listed)
+    return f"CASE {' '.join(cases.parts)} WHEN r.cause = '' THEN 'turn' ELSE r.cause END", cases.values
+
+
+def _with_implied_domain(db: Database, search: Search) -> Search:
+    """The lanes' index can then find the recipient, unless it is an alias, whose mail may be in any lane."""
+    _, at, domain = (search.recipient or "").rpartition("@")
+    if search.domain or not at or "*" in domain or not domain.isascii():
+        return search
+    aliased = Conditions(db)
+    aliased.like("alias", search.recipient)
+    if db.value(f"SELECT 1 FROM recipients WHERE alias <> '' AND {aliased} LIMIT 1", aliased.values):
+        return search
+    return msgspec.structs.replace(search, domain=domain.lower())
 
 
 def _on_recipients(db: Database, search: Search) -> Conditions:
@@ -74,7 +113,21 @@ def _on_recipients(db: Database, search: Search) -> Conditions:
         else:
             conditions.add(in_states)
     conditions.in_domain("r.lane", search.domain)
-    conditions.like("r.address", search.recipient)
+    names = Conditions(db)
+    names.like("r.address", search.recipient)
+    names.like("NULLIF(r.alias, '')", search.recipient)
+    conditions.any_of(names)
+    if search.why and search.waits:
+        why, values = _why(db, search.waits)
+        conditions.add(f"{why} = ?", *values, search.why)
+    if search.feedback:  # The test of `detail` spares the usual events.
+        conditions.add(
+            "r.id IN (SELECT recipient FROM events WHERE detail <> '' AND type = ?)", search.feedback
+        )
+    if search.finished_after is not None:
+        conditions.add("r.finished > 0 AND r.finished >= ?", search.finished_after)
+    if search.without_body:
+        conditions.add("NOT EXISTS (SELECT 1 FROM bodies WHERE id = r.message)")
     if search.not_resent:
         conditions.add("r.resent_as = 0")
     last = Conditions(db)
@@ -122,6 +175,7 @@ def _few_waiting(db: Database, search: Search) -> Conditions | None:
 
 def _plan(db: Database, search: Search, *, with_messages: bool = False) -> _Plan:
     """SQLite takes the tables of a CROSS JOIN in the order given."""
+    search = _with_implied_domain(db, search)
     where, on_messages, few = Conditions(db), _on_messages(db, search), _few_waiting(db, search)
     tables, bounded = "recipients r", "r.id + 0"
     order: tuple[str, ...] = ("r.id",)
@@ -159,6 +213,36 @@ def find(db: Database, search: Search, limit: int, *, newest_first: bool = False
     return rows[::-1] if newest_first else rows
 
 
+def find_last_finished(db: Database, search: Search, limit: int, after_row: int) -> list[Recipient]:
+    """The last to finish come first. A later page goes on after the row with the id `after_row`."""
+    plan, place = _plan(db, search), "(r.finished, r.id) < (SELECT finished, id FROM recipients WHERE id = ?)"
+    rest = f"{plan.source} AND (? = 0 OR {place}) ORDER BY r.finished DESC, r.id DESC LIMIT ?"
+    found = db.select(tuple[int], ["r.id"], rest, [*plan.values, after_row, after_row, limit])
+    rows = {row.id: row for row in stored.by_id(db, [number for (number,) in found])}
+    return [rows[number] for (number,) in found if number in rows]
+
+
+def find_refused(db: Database, search: Search, limit: int) -> list[Event]:
+    """Newest first. They count as failed, and match no search that asks what only a stored message has."""
+    needs_message = (
+        search.messages, search.cause, search.why, search.feedback, search.mail_class, search.message_id,
+        search.subject, search.tag,
+    )  # fmt: skip
+    if State.FAILED not in search.states or any(needs_message):
+        return []
+    where, said = Conditions(db), partial(db.json_text, "e.detail")
+    where.add("e.message = 0 AND e.detail <> '' AND e.type = 'refused'")
+    where.add("e.time >= ?", max(time_of(search.after + 1), search.finished_after or 0))
+    where.add("e.time < ?", time_of(search.up_to + 1))
+    where.like(said("recipient"), search.recipient)
+    where.like(said("recipient"), search.domain and f"*@{search.domain}")
+    where.like(f"COALESCE({said('sender')}, '')", search.sender)
+    where.like(said("client"), search.client)
+    where.equal(f"COALESCE({said('user')}, '')", search.user)
+    where.containing(said("reply"), search.reply)
+    return events.select(db, f"{where} ORDER BY e.id DESC LIMIT ?", [*where.values, limit])
+
+
 def count(db: Database, search: Search) -> int:
     plan = _plan(db, search)
     found: int = db.value(f"SELECT count(*) FROM {plan.source}", plan.values)
@@ -173,7 +257,7 @@ class Tally(NamedTuple):
 
 def tally(db: Database, search: Search, by: str) -> tuple[list[Tally], int | None]:
     """Counts over a stretch of the table, and the id after which the next stretch starts, if there is one."""
-    column = _GROUP_COLUMNS[by]
+    column, values = _why(db, search.waits) if by == "why" and search.waits else (_GROUP_COLUMNS[by], [])
     if column == "r.lane" and search == Search(states=UNFINISHED):
         return [Tally(lane, "", rows) for lane, rows, _ in stored.survey(db)], None
     joined = column.startswith("m.")
@@ -188,7 +272,7 @@ def tally(db: Database, search: Search, by: str) -> tuple[list[Tally], int | Non
     if by in ("cause", "reply"):
         untried = "CASE WHEN r.cause = '' AND r.finished = 0 THEN r.lane ELSE '' END"
         columns, groups = [column, untried, "count(*)"], "1, 2"
-    return db.select(Tally, columns, f"{plan.source} GROUP BY {groups}", plan.values), end
+    return db.select(Tally, columns, f"{plan.source} GROUP BY {groups}", [*values, *plan.values]), end
 
 
 def held_count(db: Database) -> int:

@@ -86,6 +86,9 @@ class Store:
     # An operator's searches.
     find = _search(search.find)
     find_ids = _search(search.find_ids)
+    find_last_finished = _search(search.find_last_finished)
+    find_refused = _search(search.find_refused)
+    kept_bodies = _search(bodies.kept)
     count = _search(search.count)
     tally = _search(search.tally)
     held_count = _search(search.held_count)

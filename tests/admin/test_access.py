@@ -15,7 +15,7 @@ pytestmark = pytest.mark.relay(
 
 def routes(relay):
     operations = [
-        (one.method, one.path.format(queue_id="0" * 16, address="a@b"))
+        (one.method, one.path.format(id="1", index="0", queue_id="0" * 16, address="a@b"))
         for one in relay.app.operations.offered
     ]
     return [*operations, ("GET", "/metrics"), ("GET", "/v1/suppressions/export"), ("GET", "/v1/openapi.json")]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from relay.admin.operations.times import moment
+from relay.admin.operations.times import Present
 from relay.core.bounces.explain import explain
 from relay.core.model import EventType
 from relay.store.events import Later
@@ -12,8 +12,8 @@ def kinds_of(later: Sequence[Later]) -> list[str]:
     return list(dict.fromkeys(one.type for one in later))
 
 
-def told(later: Later, now: float) -> str:
-    at = moment(later.time, now)
+def told(later: Later, present: Present) -> str:
+    at = present.at(later.time)
     if later.type == EventType.CONFIRMED:
         return f"The provider confirmed its delivery at {at}."
     if later.type == EventType.COMPLAINED:

@@ -2,13 +2,16 @@
 
 from typing import Final, Literal
 
+from relay.admin.operations.later_feedback import told
+from relay.admin.operations.outlooks import Outlook
 from relay.admin.operations.results import WaitsFor
-from relay.admin.operations.times import moment, roughly
+from relay.admin.operations.times import Present, roughly
 from relay.core.blocks import Block
 from relay.core.bounces.explain import explain
 from relay.core.ids import queue_id
 from relay.core.model import NEVER, Cause, Recipient, Stage, State
-from relay.scheduler.overview import SlowConnection, Standing
+from relay.core.suppression.rules import why_suppressed
+from relay.scheduler.overview import SlowConnection
 from relay.scheduler.waits import Wait, Why
 
 _AWAITED: Final = {
@@ -37,10 +40,18 @@ def kind_of(why: Why, block: Block | None) -> Literal["paused", "down", "limited
     )
 
 
-def waits_for(standing: Standing) -> WaitsFor:
-    if standing.sending or standing.wait is None:
-        return "sending" if standing.sending else "connection"
-    return "route" if standing.wait.why is Why.FORBIDDEN else kind_of(standing.wait.why, standing.wait.block)
+def kind_of_wait(wait: Wait) -> WaitsFor:
+    return "route" if wait.why is Why.FORBIDDEN else kind_of(wait.why, wait.block)
+
+
+def waits_for(outlook: Outlook) -> WaitsFor | None:
+    """For a queued row."""
+    standing = outlook.standing
+    if standing.sending or outlook.stop:
+        return "sending" if standing.sending else "suppressed"
+    if standing.wait:
+        return kind_of_wait(standing.wait)
+    return "connection" if standing.slow else None
 
 
 def awaited(slow: SlowConnection, now: float) -> str:
@@ -48,36 +59,40 @@ def awaited(slow: SlowConnection, now: float) -> str:
     return f"{roughly(now - stall.since)} for {_AWAITED[stall.stage]} from {stall.host}"
 
 
-def next_attempt(row: Recipient, standing: Standing | None) -> float:
-    """NEVER if none is to come, or if it waits for a person."""
-    if row.state is not State.QUEUED:
-        return NEVER
-    due = max(row.due, standing.wait.until) if standing and standing.wait else row.due
-    return due if due < row.message.expires else NEVER
+def narrate(row: Recipient, outlook: Outlook, present: Present) -> str:
+    if not row.finished:
+        return _waiting(row, outlook, present)
+    return " ".join([_ended(row, outlook, present), *(told(one, present) for one in outlook.later)])
 
 
-def narrate(row: Recipient, standing: Standing | None, now: float) -> str:
-    def at(when: float) -> str:
-        return moment(when, now)
-
-    by_host = f" by {row.host}" if row.host else ""
+def _ended(row: Recipient, outlook: Outlook, present: Present) -> str:
+    at = present.at(row.finished)
     if row.state is State.DELIVERED and not row.host:
-        return f"Captured at {at(row.finished)} and not sent, as the address is outside delivery.only_to."
+        return f"Captured at {at} and not sent, as the address is outside delivery.only_to."
     if row.state is State.DELIVERED:
         tries = f", at attempt {row.attempts}" if row.attempts > 1 else ""
-        return f"Delivered to {row.host} at {at(row.finished)}{tries}."
+        return f"Delivered to {row.host} at {at}{tries}."
     if row.state is State.CANCELLED:
         by = "a newer message with the same replace key" if row.reason == "replaced" else "an operator"
-        return f"Cancelled at {at(row.finished)} by {by}. No bounce was sent."
-    if row.state is State.FAILED:
-        resent = f" It was resent as {queue_id(row.resent_as)}." if row.resent_as else ""
-        return f"Failed at {at(row.finished)}. {explain(row.cause, row.reason, row.status)}{resent}"
+        return f"Cancelled at {at} by {by}. No bounce was sent."
+    text = f"Failed at {at}. {explain(row.cause, row.reason, row.status)}"
+    if row.resent_as:
+        return f"{text} It was resent as {queue_id(row.resent_as)}."
+    if not outlook.has_body:
+        return f"{text} Its content is no longer kept, so it cannot be resent."
+    return f"{text} It cannot be resent while the address is suppressed." if outlook.stop else text
 
-    gives_up = f"gives up {at(row.message.expires)}"
+
+def _waiting(row: Recipient, outlook: Outlook, present: Present) -> str:
+    now, at, standing, due = present.now, present.at, outlook.standing, outlook.due
+    by_host, gives_up = f" by {row.host}" if row.host else "", f"gives up {at(row.message.expires)}"
+    if outlook.stop:
+        when = f"at {at(due)}" if now < due < NEVER else "when its turn comes"
+        return f"{why_suppressed(outlook.stop)}. Unless that entry is removed, it fails unsent {when}."
     if row.state is State.HELD:
         return f"Held by an operator. It is not tried until it is released; the relay {gives_up}."
-    wait, slow = (standing.wait, standing.slow) if standing else (None, None)
-    if standing and standing.sending:
+    wait, slow = standing.wait, standing.slow
+    if standing.sending:
         return (
             f"Being sent. The relay has waited {awaited(slow, now)}."
             if slow
@@ -91,10 +106,9 @@ def narrate(row: Recipient, standing: Standing | None, now: float) -> str:
     elif row.message.options.send_at > now:
         why.append("Scheduled by its sender.")
     if wait:
-        why.append(_held_back(wait, now))
+        why.append(_held_back(wait, present))
     if slow and row.due <= now:
         why.append(f"A connection to {slow.site} has waited {awaited(slow, now)}.")
-    due = next_attempt(row, standing)
     if due <= now:
         plan = "It goes as soon as its turn comes; the relay"
     elif due < NEVER:
@@ -104,11 +118,11 @@ def narrate(row: Recipient, standing: Standing | None, now: float) -> str:
     return " ".join([*why, f"{plan} {gives_up}."])
 
 
-def _held_back(wait: Wait, now: float) -> str:
+def _held_back(wait: Wait, present: Present) -> str:
     key, block = wait.key, wait.block
     where = "all destinations" if key.destination == "*" else key.destination
     if wait.why is Why.PAUSED:
-        until = moment(wait.until, now) if wait.until < NEVER else "it is resumed"
+        until = present.at(wait.until) if wait.until < NEVER else "it is resumed"
         what = f"{key.mail_class} mail" if key.mail_class else "mail"
         return f"An operator paused {what} to {where} until {until}."
     if wait.why is Why.FORBIDDEN:
@@ -123,9 +137,7 @@ def _held_back(wait: Wait, now: float) -> str:
         where += f" from the user {block.blamed_user}"
     where += f" from our address {key.source}" if key.source else ""
     if kind_of(wait.why, block) == "slowed":
-        return (
-            f"Mail to {where} goes slowly, because it objected to our pace at {moment(block.last_at, now)}."
-        )
+        return f"Mail to {where} goes slowly, because it objected to our pace at {present.at(block.last_at)}."
     ours = "" if block.last.answered else f" {block.last.reply.removesuffix('.')}."
     return (
         f"All such mail to {where} is waiting. {explain(block.last.cause or '')}{ours}"

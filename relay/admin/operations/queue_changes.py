@@ -6,11 +6,13 @@ from typing import Final, Literal
 from msgspec.structs import replace
 
 from relay.admin.operations import filters
+from relay.admin.operations.narrative import waits_for
+from relay.admin.operations.outlooks import Outlooks
 from relay.admin.operations.problems import invalid
-from relay.admin.operations.queue_views import unknown_message
+from relay.admin.operations.queue_views import QueueViews, unknown_message
 from relay.admin.operations.requests import ChangeQueue
 from relay.admin.operations.resends import Resends
-from relay.admin.operations.results import Changed, Skipped
+from relay.admin.operations.results import Breakdown, Changed, Skipped
 from relay.clock import Clock
 from relay.core import model
 from relay.core.ids import queue_id
@@ -23,14 +25,26 @@ from relay.store.store import Store
 Action = Literal["retry", "hold", "release", "cancel", "resend"]
 
 _FOUND_AT_ONCE: Final = 5000
+_READ_AT_ONCE: Final = 1000
 _CHANGED_AT_ONCE: Final = 250
+_GROUPS_SHOWN: Final = 8
+_OUTLAST_A_RETRY: Final = ("scheduled", "paused", "limited", "route", "suppressed")
 # An action also applies to mail that an earlier, pending action is about to bring into its state.
 _FOLLOWS: Final = {"retry": model.Action.RELEASE, "hold": model.Action.RELEASE, "release": model.Action.HOLD}
 
 
 class QueueChanges:
-    def __init__(self, clock: Clock, store: Store, scheduler: Scheduler, resends: Resends) -> None:
+    def __init__(
+        self,
+        clock: Clock,
+        store: Store,
+        scheduler: Scheduler,
+        resends: Resends,
+        views: QueueViews,
+        outlooks: Outlooks,
+    ) -> None:
         self._clock, self._store, self._scheduler, self._resends = clock, store, scheduler, resends
+        self._views, self._outlooks = views, outlooks
 
     async def change(self, action: Action, request: ChangeQueue) -> Changed:
         store, wanted = self._store, await self._search(action, request)
@@ -39,6 +53,8 @@ class QueueChanges:
             done.skipped = await self._left_alone(action, wanted)
         if request.dry_run:
             done.matched, done.cursor = await store.count(wanted), filters.cursor_of(wanted)
+            if request.breakdown:
+                done.breakdown = await self._break_down(action, wanted, done.matched)
             return done
         at_once = min(request.limit or _FOUND_AT_ONCE, _FOUND_AT_ONCE)
         while ids := await store.find_ids(wanted, at_once):
@@ -69,6 +85,17 @@ class QueueChanges:
             wanted = replace(wanted, not_resent=True)
         return filters.resumed(wanted, request.cursor)
 
+    async def _break_down(self, action: Action, wanted: search.Search, matched: int) -> Breakdown:
+        found = Breakdown(
+            await self._views.grouped(wanted, "class", _GROUPS_SHOWN),
+            await self._views.grouped(wanted, "tag", _GROUPS_SHOWN),
+        )
+        if action == "resend":
+            found.without_content = await self._store.count(replace(wanted, without_body=True))
+            if not wanted.not_resent:
+                found.resent_before = matched - await self._store.count(replace(wanted, not_resent=True))
+        return found
+
     async def _left_alone(self, action: Action, wanted: search.Search) -> list[Skipped]:
         """For each message that was named and that the action cannot touch: why not."""
         skipped = []
@@ -92,11 +119,22 @@ class QueueChanges:
         if action == "resend":
             await self._resends.resend(ids, done, again=not wanted.not_resent, up_to=wanted.up_to)
             return
+        if action in ("retry", "release"):
+            await self._count_still_waiting(ids, done.still_waiting)
         for start in range(0, len(ids), _CHANGED_AT_ONCE):
             acted = await self._scheduler.act(model.Action(action), ids[start : start + _CHANGED_AT_ONCE])
             done.changed += acted.changed
             done.in_flight += acted.in_flight
             done.pending += acted.pending
+
+    async def _count_still_waiting(self, ids: Sequence[int], counts: dict[str, int]) -> None:
+        """Neither action lifts a pause, a limit, a sender's time to send or a suppression."""
+        for start in range(0, len(ids), _READ_AT_ONCE):
+            rows, now = await self._store.rows_by_id(ids[start : start + _READ_AT_ONCE]), self._clock.now()
+            for row, outlook in zip(rows, await self._outlooks.of(rows), strict=True):
+                why = "scheduled" if row.message.options.send_at > now else waits_for(outlook) or ""
+                if why in _OUTLAST_A_RETRY and not row.finished:
+                    counts[why] = counts.get(why, 0) + 1
 
 
 def _applies_to(action: Action) -> frozenset[State]:

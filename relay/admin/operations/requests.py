@@ -1,7 +1,7 @@
 """What each operation takes. The descriptions are also the API's reference and the commands' help."""
 
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Final, Literal
 
 import msgspec
 from msgspec import Meta, field
@@ -31,7 +31,7 @@ else:
     LongText = str
 
 Mailboxes = Annotated[tuple[str, ...], Form.MAILBOXES]
-SomeText = Annotated[str, Meta(min_length=1)]
+SomeText = Annotated[str, Meta(min_length=1, max_length=1000)]
 Sought = Annotated[str, Meta(max_length=1000)]
 PageSize = Annotated[int, Meta(ge=1, le=10_000), about("The most that one answer holds.")]
 Cursor = Annotated[str, about("From the previous answer, to go on where it ended.")]
@@ -39,9 +39,14 @@ Wait = Annotated[
     str, about('If there is nothing yet, wait so long for it, like "10s". Five minutes at most.')
 ]
 DestinationName = Annotated[str, about('A domain, a site as it is listed, a route\'s name, or "*".')]
-Lasting = Annotated[str | None, about('How long it lasts, like "2h". Default: until it is ended.')]
+Lasting = Annotated[
+    str | None, about('How long it lasts, like "2h", or the date of its end. Default: until it is ended.')
+]
 AsUser = Annotated[str | None, about("Only this user's mail. A user's token implies it.")]
-GroupBy = Literal["reply", "domain", "client", "sender", "cause", "class", "state", "tag", "user"]
+Order = Literal["oldest", "newest", "finished"]
+Heard = Literal["bounced", "complained", "unsubscribed", "confirmed"]
+WHYS: Final = ("held", "scheduled", "paused", "limited", "slowed", "route", "turn")
+GroupBy = Literal["reply", "domain", "client", "sender", "cause", "class", "state", "tag", "user", "why"]
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -63,20 +68,30 @@ class Filter(Request, frozen=True, kw_only=True):
     domain: Annotated[str | None, about("The recipient's domain.")] = None
     cause: Annotated[Cause | None, about("The cause of the last refusal.")] = None
     reply: Annotated[SomeText | None, about("Text in the last reply.")] = None
-    recipient: Annotated[str | None, about("An address; * is wild.")] = None
-    sender: Annotated[str | None, about("The envelope sender; * is wild, and <> is the null sender.")] = None
+    why: Annotated[str | None, about(f"Why it waits: a cause, or {', '.join(WHYS)}.")] = None
+    feedback: Annotated[Heard | None, about("What was heard after its delivery, like bounced.")] = None
+    recipient: Annotated[Sought | None, about("An address, or the alias that led to it; * is wild.")] = None
+    sender: Annotated[Sought | None, about("The envelope sender; * is wild, and <> is the null sender.")] = (
+        None
+    )
     mail_class: Annotated[str | None, about("The message's class.")] = field(default=None, name="class")
     message_id: Annotated[str | None, about("The Message-ID, with or without its <>.")] = None
     subject: Annotated[SomeText | None, about("Text in the subject.")] = None
     tag: Annotated[str | None, about("The X-Relay-Tag.")] = None
     client: Annotated[str | None, about("The IP address that submitted it; * is wild.")] = None
     user: Annotated[str | None, about("The login that submitted it.")] = None
-    older_than: Annotated[str | None, about("Accepted longer ago than this, like 2h.")] = None
-    newer_than: Annotated[str | None, about("Accepted within this time, like 15m.")] = None
+    older_than: Annotated[
+        str | None, about("Accepted longer ago than this, like 2h, or before this date.")
+    ] = None
+    newer_than: Annotated[str | None, about("Accepted within this time, like 15m, or since this date.")] = (
+        None
+    )
+    finished_within: Annotated[str | None, about("Delivered, failed or cancelled within this time.")] = None
 
 
 class ListQueue(Filter, frozen=True, kw_only=True):
-    order: Annotated[Literal["oldest", "newest"], about("Which come first.")] = "oldest"
+    order: Annotated[Order, about("Which come first: by acceptance, or the last that finished.")] = "oldest"
+    total: Annotated[bool, about("Count all that match, which takes longer.")] = False
     limit: PageSize = 100
     cursor: Cursor = ""
 
@@ -91,12 +106,16 @@ class ChangeQueue(Filter, frozen=True, kw_only=True):
     dry_run: Annotated[bool, about("Only count. The answer's cursor leaves out mail that comes later.")] = (
         False
     )
+    breakdown: Annotated[bool, about("In a dry run, also count by class and by tag.")] = False
     limit: Annotated[int, Meta(ge=0), about("Stop after about so many, with a cursor. 0: do them all.")] = 0
     cursor: Cursor = ""
 
 
 class ShowMessage(Request, frozen=True, kw_only=True):
     queue_id: str
+    zone: Annotated[
+        Sought, about("For the times in explanations, like Europe/Oslo. Default: the relay's.")
+    ] = ""
     user: AsUser = None
 
 

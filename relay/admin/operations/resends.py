@@ -95,7 +95,7 @@ class Resends:
             self._arrivals.message(old.sender, len(rows), old.mail_class, options, lifetime),
             message_id=old.message_id, subject=old.subject, client=old.client, user=old.user, tag=old.tag,
         )  # fmt: skip
-        addressees = [Addressee(row.address, row.notify, row.orcpt) for row in rows]
+        addressees = [Addressee(row.address, row.notify, row.orcpt, row.alias) for row in rows]
         arrival = self._arrivals.arrival(new, content, addressees, LaneKey.parse(rows[0].lane).author)
         try:
             await self._scheduler.accept(change := Change([arrival], copy_of=rows))

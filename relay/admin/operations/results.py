@@ -8,7 +8,7 @@ from relay.core.model import NEVER, State
 from relay.core.units import format_time
 from relay.store.events import Event
 
-WaitsFor = Literal["sending", "paused", "down", "limited", "slowed", "connection", "route"]
+WaitsFor = Literal["sending", "paused", "down", "limited", "slowed", "connection", "route", "suppressed"]
 
 
 def time_or_none(when: float) -> str | None:
@@ -29,13 +29,29 @@ class Failure(Struct, omit_defaults=True):
 # The queue.
 
 
-class Row(Struct, kw_only=True, gc=False):
-    """One recipient of one message."""
+class MessageFacts(Struct, kw_only=True, gc=False):
+    """What all the recipients of a message share."""
 
     queue_id: str
-    recipient: str
-    state: State
+    message_id: str
+    sender: str
+    subject: str
     mail_class: str = field(name="class")
+    tag: str
+    client: str
+    user: str
+    size: int
+    created: str
+    send_at: str | None
+    expires: str
+
+
+class Row(MessageFacts, kw_only=True, gc=False):
+    """One recipient of one message. `alias` is the address that the application gave, if it was another."""
+
+    recipient: str
+    alias: str
+    state: State
     attempts: int
     next_attempt: str | None
     cause: str
@@ -43,17 +59,9 @@ class Row(Struct, kw_only=True, gc=False):
     status: str
     host: str
     reason: str
-    sender: str
-    subject: str
-    message_id: str
-    tag: str
-    client: str
-    user: str
-    size: int
-    created: str
-    expires: str
     finished: str | None
     waits_for: WaitsFor | None
+    can_resend: bool
     resent_as: str | None
     feedback: list[str] = []  # What was heard after delivery: the types of those events, in order.
 
@@ -63,9 +71,13 @@ class ExplainedRow(Row, kw_only=True, gc=False):
 
 
 class Rows(Struct):
+    """`refused` has the newest mail that never entered the queue, in a search by address for failed mail."""
+
     recipients: list[Row]
     cursor: str | None
     now: str
+    total: int | None = None
+    refused: list[Event] = []
 
 
 class Group(Struct):
@@ -81,20 +93,9 @@ class Groups(Struct):
     group_count: int
 
 
-class Story(Struct, kw_only=True):
+class Story(MessageFacts, kw_only=True):
     """A message, what became of each recipient, and all that happened on the way."""
 
-    queue_id: str
-    message_id: str
-    sender: str
-    subject: str
-    mail_class: str = field(name="class")
-    tag: str
-    client: str
-    user: str
-    size: int
-    created: str
-    expires: str
     metadata: dict[str, Any] | None
     recipients: list[ExplainedRow]
     events: list[Event]
@@ -113,16 +114,28 @@ class Resent(Struct):
     recipients: int
 
 
+class Breakdown(Struct):
+    """What a change would touch. A resend skips those `without_content` and repeats `resent_before`."""
+
+    classes: Groups
+    tags: Groups
+    without_content: int = 0
+    resent_before: int = 0
+
+
 class Changed(Struct):
     """Counts of recipients. Those `in_flight` get their outcome first, then the action if it applies.
 
     Those `pending` are with a relay that has not answered. The action precedes their next attempt.
+    `still_waiting` counts, by why, those that a retry or a release does not send now.
     """
 
     matched: int = 0
     changed: int = 0
     in_flight: int = 0
     pending: int = 0
+    still_waiting: dict[str, int] = {}
+    breakdown: Breakdown | None = None
     skipped: list[Skipped] = []
     resent: list[Resent] = []
     cursor: str | None = None
