@@ -6,19 +6,13 @@ import socket
 from pathlib import Path
 
 from relay.admin.control.wire import socket_address
-from relay.config.environment import variables_for
-from relay.config.load import build_settings
-from relay.config.tables import read_file
+from relay.config.load import load_only
 from relay.store.folder import DataFolder
 
 
 def data_dir_of(config: Path | None) -> Path:
     """Only that setting is read, so that a mistake in another does not lock an operator out."""
-    raw = {"hostname": "unset"} | {
-        key: value for key, value in (read_file(config) if config else {}).items() if key == "data_dir"
-    }
-    environ = variables_for("data_dir", os.environ)
-    return build_settings(raw, config.absolute().parent if config else Path.cwd(), environ).data_dir
+    return load_only(["data_dir"], config).data_dir
 
 
 def dev_folder(data_dir: Path) -> Path:

@@ -2,27 +2,29 @@
 
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from time import monotonic, sleep
 from typing import Final, NoReturn
 
 from relay.cli.sendmail_client import Submission
-from relay.cli.sendmail_message import Letter, read_input
-from relay.cli.sendmail_options import TRY_AGAIN, USAGE, Failure, Options, read_options
+from relay.cli.sendmail_handover import keep_trying, spool_the_rest
+from relay.cli.sendmail_message import Letter, content_from, envelope_from, read_input
+from relay.cli.sendmail_options import TRY_AGAIN, USAGE, Failure, Options, read_options, say
+from relay.cli.sendmail_queue import QueueRun, list_spool
 from relay.cli.sendmail_session import Session
+from relay.cli.sendmail_spool import Spool
+from relay.cli.sendmail_spooling_session import SpoolingSession
+from relay.config.environment import variables_for
 from relay.config.errors import SettingsError
-from relay.config.sendmail import load_sendmail
+from relay.config.sendmail import find_spool, load_sendmail, relay_file
 from relay.config.values import MissingSecret
 from relay.core.replies.reply import clean_text
 
-_FIRST_PAUSE: Final = 0.25
-_LONGEST_PAUSE: Final = 15.0
+_LINKS: Final = {"mailq": ["-bp"], "newaliases": ["-bi"]}
 
 
 def script() -> NoReturn:
     """`relay-sendmail`, and links to it."""
-    argv = ["-bp"] if os.path.basename(sys.argv[0]) == "mailq" else sys.argv[1:]
+    argv = _LINKS.get(os.path.basename(sys.argv[0]), []) + sys.argv[1:]
     config = os.environ.get("RELAY_CONFIG")
     sys.exit(main(argv, Path(config) if config else None))
 
@@ -34,35 +36,68 @@ def main(argv: list[str], config: Path | None) -> int:
         if options.help:
             print(USAGE)
             return os.EX_OK
-        if options.list_queue:
-            _list_queue(config)
-        return _speak_smtp(config) if options.speaks_smtp else _send(options, config)
+        modes = {
+            "-bm": _send,
+            "-bs": _speak_smtp,
+            "-bp": _list_queue,
+            "-bi": _check_aliases,
+            "-q": _run_queue,
+        }
+        return modes[options.mode](options, config)
     except Failure as failure:
         return _report([failure])
     except (SettingsError, MissingSecret) as error:
         return _report([Failure(os.EX_CONFIG, str(error))])
+    except OSError as error:
+        return _report([Failure(os.EX_IOERR, f"cannot use {error.filename or 'a stream'}: {error.strerror}")])
     except KeyboardInterrupt:
         return _report([Failure(TRY_AGAIN, "interrupted")])
 
 
-def _list_queue(config: Path | None) -> NoReturn:
-    relay = [sys.executable, "-P", "-c", "from relay.cli import main; main()"]
-    os.execv(sys.executable, [*relay, *(["--config", str(config)] if config else []), "queue", "list"])
+def _list_queue(_: Options, config: Path | None) -> int:
+    if spool := find_spool(config):
+        list_spool(Spool(spool))
+    config = relay_file(config)
+    # Otherwise the relay is on another machine, or its queue is not for this user to see.
+    has_queue = os.access(config, os.R_OK) if config else variables_for("data_dir", os.environ)
+    if has_queue or not spool:
+        print("\nThe relay's queue:\n" if spool else "", end="", flush=True)
+        relay = [sys.executable, "-P", "-c", "from relay.cli import main; main()"]
+        os.execv(sys.executable, [*relay, *(["--config", str(config)] if config else []), "queue", "list"])
+    return os.EX_OK
 
 
-def _attempts(wait: float) -> Iterator[None]:
-    """Yields at once, and then after ever longer pauses until `wait` has passed."""
-    deadline, pause = monotonic() + wait, _FIRST_PAUSE
-    yield
-    while (left := deadline - monotonic()) > 0:
-        sleep(min(pause, left))
-        pause = min(pause * 2, _LONGEST_PAUSE)
-        yield
-
-
-def _speak_smtp(config: Path | None) -> int:
+def _run_queue(options: Options, config: Path | None) -> int:
     settings = load_sendmail(config)
-    session = Session(sys.stdin.buffer, sys.stdout.buffer, settings, lambda: _attempts(settings.wait))
+    if not settings.spool:
+        raise Failure(
+            os.EX_CONFIG, "there is no spool to send; `relay queue retry` acts on the relay's queue"
+        )
+    run = QueueRun(settings, Spool(settings.spool), verbose=options.verbose)
+    if options.spooled is None:
+        run.send_all()
+    else:
+        run.send_again(options.spooled)
+    return os.EX_OK
+
+
+def _check_aliases(_: Options, config: Path | None) -> int:
+    from relay.config.aliases import watched_aliases  # These two are slow to import.
+    from relay.config.load import load_only
+
+    settings = load_only(["hostname", "aliases", "aliases_file"], relay_file(config))
+    if not settings.aliases_file:
+        print("There is nothing to check: no relay on this machine has an aliases_file.")
+        return os.EX_OK
+    for warning in watched_aliases(settings).current().warnings():
+        say(f"warning: {warning}")
+    print(f"{settings.aliases_file} is valid, and a running relay uses it from now on.")
+    return os.EX_OK
+
+
+def _speak_smtp(_: Options, config: Path | None) -> int:
+    settings = load_sendmail(config)
+    session = (SpoolingSession if settings.spool else Session)(sys.stdin.buffer, sys.stdout.buffer, settings)
     session.run()
     return _report(session.failures)
 
@@ -73,32 +108,29 @@ def _send(options: Options, config: Path | None) -> int:
     settings = load_sendmail(config)
     # All of it before connecting: cron keeps the pipe open for as long as its job runs.
     try:
-        letter = Letter(
-            read_input(sys.stdin.buffer, dot_ends=options.dot_ends) if sys.stdin else b"", options
-        )
+        content = content_from(read_input(sys.stdin.buffer, dot_ends=options.dot_ends) if sys.stdin else b"")
     except OSError as error:
         raise Failure(os.EX_IOERR, f"cannot read the message: {error.strerror}") from None
-    submission = Submission(letter, options, settings)
-    for _ in _attempts(settings.wait):
-        submission.attempt()
-        if not submission.waiting:
-            break
+    letter = Letter(content, envelope_from(options, content.head), os.getuid())
+    letter.sender("localhost")  # A bad sender is refused now, even if the relay is away.
+    if settings.spool or settings.wait:
+        letter.make_repeatable()
+    submission = Submission(letter, settings)
+    keep_trying(submission, settings.wait)
+    spooled = spool_the_rest(submission, Spool(settings.spool)) if settings.spool else ""
     status = _report(submission.deferred + submission.refused)
     if status == TRY_AGAIN and submission.queue_ids:  # Trying again would give the others a second copy.
         status = os.EX_NOUSER
-    for queue_id in submission.queue_ids:
+    taken = [("queued", one) for one in submission.queue_ids] + [("spooled", spooled)] * bool(spooled)
+    for how, name in taken:
         if status:
-            _say(f"queued for the other recipients as {queue_id}")
+            say(f"{how} for the other recipients as {name}")
         elif options.verbose:
-            print(f"Queued as {clean_text(queue_id, 100)}")
+            print(f"{how.title()} as {clean_text(name, 100)}")
     return status
 
 
 def _report(failures: list[Failure]) -> int:
     for failure in failures:
-        _say(str(failure))
+        say(str(failure))
     return failures[0].status if failures else os.EX_OK
-
-
-def _say(text: str) -> None:
-    print(f"sendmail: {clean_text(text, 1000)}", file=sys.stderr)

@@ -14,7 +14,8 @@ from relay.config.sendmail import Sendmail
 from relay.core.address import parse_domain
 
 _CONNECT_TIMEOUT: Final = 30
-_REPLY_TIMEOUT: Final = 600  # RFC 5321 §4.5.3.2.6
+LONGEST_REPLY: Final = 600  # RFC 5321 §4.5.3.2.6
+_TIMEOUT_WITH_SPOOL: Final = 10  # For each step. The spool serves a waiting program better than patience.
 
 
 def refusal(what: str, code: int, text: bytes, status: int) -> Failure:
@@ -59,9 +60,10 @@ def _tls(settings: Sendmail) -> ssl.SSLContext:
 def _connect(settings: Sendmail) -> smtplib.SMTP:
     host, port = settings.url.endpoint
     name = socket.gethostname().encode("ascii", "replace").decode()  # smtplib's default would ask DNS.
+    timeout = _TIMEOUT_WITH_SPOOL if settings.spool else _CONNECT_TIMEOUT
     if settings.url.implicit_tls:
-        return smtplib.SMTP_SSL(host, port, name, timeout=_CONNECT_TIMEOUT, context=_tls(settings))
-    return smtplib.SMTP(host, port, name, timeout=_CONNECT_TIMEOUT)
+        return smtplib.SMTP_SSL(host, port, name, timeout=timeout, context=_tls(settings))
+    return smtplib.SMTP(host, port, name, timeout=timeout)
 
 
 def _greet(smtp: smtplib.SMTP, settings: Sendmail) -> str:
@@ -74,7 +76,7 @@ def _greet(smtp: smtplib.SMTP, settings: Sendmail) -> str:
         elif settings.tls_level == "verified":
             raise Failure(TRY_AGAIN, f"the relay at {settings.url} does not offer STARTTLS")
     assert smtp.sock
-    smtp.sock.settimeout(_REPLY_TIMEOUT)
+    smtp.sock.settimeout(_TIMEOUT_WITH_SPOOL if settings.spool else LONGEST_REPLY)
     smtp.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     smtp.command_encoding = "utf-8"
     if settings.password:  # Not `login`, which takes only ASCII, and tries a wrong password twice.

@@ -3,16 +3,20 @@
 import os
 import pwd
 import re
+from collections.abc import Mapping
 from typing import BinaryIO, Final
+
+import msgspec
 
 from relay.cli.sendmail_options import Failure, Options
 from relay.core.address import BadAddress, envelope_address
 from relay.core.mime.header_edits import without
 from relay.core.mime.header_encoding import ADDRESS_FIELDS, field, named_address
-from relay.core.mime.headers import decoded, field_value, field_values, fields, value_of
+from relay.core.mime.headers import decoded, field_value, field_values, fields, mail_date, value_of
 from relay.core.mime.incoming import BYTE_ORDER_MARKS, content_of, wide_encoding
 from relay.core.mime.mailboxes import Entry, entries
-from relay.core.mime.wire import stuffed
+from relay.core.mime.wire import blocks, stuffed, unstuffed
+from relay.core.model import Content
 
 LARGEST: Final = 250_000_000
 _HAS_HEADER: Final = re.compile(
@@ -45,48 +49,101 @@ def _addresses(values: list[bytes]) -> list[str]:
     ]
 
 
-def _account() -> tuple[str, str]:
+def account(uid: int) -> tuple[str, str]:
     """The login name and the full name. A container's user often has neither."""
     try:
-        account = pwd.getpwuid(os.getuid())
+        user = pwd.getpwuid(uid)
     except KeyError:
-        return f"uid{os.getuid()}", ""
-    return account.pw_name, account.pw_gecos.partition(",")[0]
+        return f"uid{uid}", ""
+    return user.pw_name, user.pw_gecos.partition(",")[0]
+
+
+class Envelope(msgspec.Struct):
+    sender: str | None  # Unchecked. None stands for the user's login name.
+    full_name: str  # For the From field, if the message has none.
+    parameters: list[str]  # Of MAIL.
+    recipients: dict[str, list[str]]  # Unchecked, each with its parameters for RCPT.
+
+    def __post_init__(self) -> None:
+        """It may come from the spool, where a line break could have been put in to add a command."""
+        words = [*self.parameters, *(word for own in self.recipients.values() for word in own)]
+        if not "".join(words).isprintable():
+            raise ValueError("a parameter has a control character")
+        os.fsencode("".join([self.sender or "", self.full_name, *self.recipients]))  # As any argument can be.
+
+
+def content_from(message: bytes) -> Content:
+    if codec := wide_encoding(message):  # As Windows PowerShell writes its files.
+        message = message.decode(codec, "replace").encode()
+    message = message.replace(b"\r\r\n", b"\r\n")  # Converted twice, each line would end the header.
+    # A script's output has no header, even if its first line has a colon, as a time or a URL does.
+    return content_of(message if _HAS_HEADER.search(message) else b"\r\n" + message)
+
+
+def envelope_from(options: Options, head: bytes) -> Envelope:
+    named = list(map(os.fsencode, options.recipients))
+    if options.from_headers:
+        names = [b"to", b"cc", b"bcc"]
+        resent = [b"resent-" + name for name in names]  # RFC 5322 §3.6.6
+        if any(field_values(head, name) for name in resent):
+            names = resent
+        named += [value for name in names for value in field_values(head, name)]
+    if not (recipients := _addresses(named)):
+        raise Failure(os.EX_DATAERR, "no recipients: no address is in the arguments or, with -t, the header")
+    own_name = os.environ.get("NAME", account(os.getuid())[1]) if options.sender is None else ""
+    return Envelope(
+        options.sender,
+        options.full_name or own_name,
+        as_words({"RET": options.ret, "ENVID": options.envid}),
+        dict.fromkeys(recipients, as_words({"NOTIFY": options.notify})),
+    )
+
+
+def as_words(parameters: Mapping[str, str]) -> list[str]:
+    """Those that ask for reports (RFC 3461). The others follow from the message."""
+    return [
+        f"{name}={parameters[name]}" for name in ("RET", "ENVID", "NOTIFY", "ORCPT") if parameters.get(name)
+    ]
 
 
 class Letter:
     """Bare names stay bare until the relay has said what its domain is."""
 
-    def __init__(self, message: bytes, options: Options) -> None:
-        if codec := wide_encoding(message):  # As Windows PowerShell writes its files.
-            message = message.decode(codec, "replace").encode()
-        message = message.replace(b"\r\r\n", b"\r\n")  # Converted twice, each line would end the header.
-        # A script's output has no header, even if its first line has a colon, as a time or a URL does.
-        content = content_of(message if _HAS_HEADER.search(message) else b"\r\n" + message)
+    def __init__(self, content: Content, envelope: Envelope, uid: int) -> None:
         self._head, self.body = without(content.head, b"bcc", b"resent-bcc"), content.body
-        self._options = options
-        named = list(map(os.fsencode, options.recipients))
-        if options.from_headers:
-            names = [b"to", b"cc", b"bcc"]
-            resent = [b"resent-" + name for name in names]  # RFC 5322 §3.6.6
-            if any(field_values(content.head, name) for name in resent):
-                names = resent
-            named += [value for name in names for value in field_values(content.head, name)]
-        self.recipients = _addresses(named)  # Unchecked.
-        if not self.recipients:
-            raise Failure(
-                os.EX_DATAERR, "no recipients: no address is in the arguments or, with -t, the header"
-            )
+        self.envelope, self._uid = envelope, uid
 
     def sender(self, domain: str) -> str:
-        given = self._options.sender
-        found = [_account()[0]] if given is None else _addresses([os.fsencode(given)])
+        given = self.envelope.sender
+        found = [account(self._uid)[0]] if given is None else _addresses([os.fsencode(given)])
         try:
             if len(found) > 1:
                 raise BadAddress("there must be only one")
             return envelope_address(found[0], domain) if found else ""
         except BadAddress as error:
             raise Failure(os.EX_DATAERR, f"bad sender address: {error}") from None
+
+    def rcpt_argument(self, recipient: str, domain: str, has_dsn: bool) -> str:
+        address, words = envelope_address(recipient, domain), self.envelope.recipients[recipient]
+        # The name that was given tells the relay to look in its aliases file, whatever the domain.
+        if (
+            has_dsn
+            and _is_login(os.fsencode(recipient))
+            and not any(word.startswith("ORCPT=") for word in words)
+        ):
+            words = [*words, f"ORCPT=rfc822;{recipient.replace('+', '+2B')}"]
+        return " ".join([f"TO:<{address}>", *words])
+
+    def make_repeatable(self) -> None:
+        """With an idempotency key, it is safe to offer the message again after its 250 was lost."""
+        if field_value(self._head, b"x-relay-idempotency-key") is None:
+            self._head = b"X-Relay-Idempotency-Key: %s\r\n" % os.urandom(16).hex().encode() + self._head
+
+    def to_keep(self, now: float) -> list[bytes]:
+        """The message in pieces, for the spool. It gets its date now, and not when the relay takes it."""
+        has_date = field_value(self._head, b"date") is not None
+        date = b"" if has_date else f"Date: {mail_date(now)}\r\n".encode()
+        return [date, self._head, b"\r\n", *unstuffed(blocks(self.body))]
 
     def head(self, domain: str) -> bytes:
         """Dot-stuffed like `body`, and with the empty line that ends it."""
@@ -95,11 +152,9 @@ class Letter:
             for name, whole in fields(self._head)
         )
         if field_value(head, b"from") is None:
-            login, name = _account()
-            options = self._options
-            name = options.full_name or (os.environ.get("NAME", name) if options.sender is None else "")
-            author = self.sender(domain) or f"{login}@{domain}"
-            head += field(b"From", named_address(os.fsencode(" ".join(name.split())), author.encode()))
+            author = self.sender(domain) or f"{account(self._uid)[0]}@{domain}"
+            name = " ".join(self.envelope.full_name.split())
+            head += field(b"From", named_address(os.fsencode(name), author.encode()))
         return stuffed(head) + b"\r\n"
 
 

@@ -3,7 +3,11 @@
 import getopt
 import os
 import re
+import sys
+from contextlib import suppress
 from typing import Final, NamedTuple
+
+from relay.core.replies.reply import clean_text
 
 USAGE: Final = """\
 Usage: relay-sendmail [OPTION...] [--] [RECIPIENT...] < MESSAGE
@@ -19,7 +23,10 @@ Hand a message to the relay, as sendmail(1) does.
   -V ID       An id for reports to quote
   -v          Print the queue id
   -bs         Speak SMTP on standard input and output
-  -bp         List the queue
+  -bp         List the spool and the queue, as mailq does
+  -bi         Check the aliases file, as newaliases does
+  -q          Send what is in the spool
+  -qI ID      Send this message from the spool, even if it was given up
 
 The relay is at RELAY_SENDMAIL_URL, or as /etc/relay/sendmail.toml says, or at 127.0.0.1:2525.
 Exit codes are those of sysexits.h; 69 means that nothing was kept, and that it is worth trying again."""
@@ -28,10 +35,6 @@ Exit codes are those of sysexits.h; 69 means that nothing was kept, and that it 
 TRY_AGAIN: Final = os.EX_UNAVAILABLE
 
 _IGNORED: Final = "A:B:C:e:Gh:L:mnO:UX:"
-_OTHER_MODES: Final = {
-    "-bi": "aliases are under [aliases] in the relay's settings",
-    "-bd": "use `relay run`",
-}
 _NOTIFY: Final = re.compile(r"NEVER|(SUCCESS|FAILURE|DELAY)(,(SUCCESS|FAILURE|DELAY)){0,2}")
 
 
@@ -39,6 +42,11 @@ class Failure(Exception):
     def __init__(self, status: int, text: str) -> None:
         super().__init__(text)
         self.status = status  # From sysexits.h.
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # A log that cannot be written must not stop the mail.
+        print(f"sendmail: {clean_text(text, 1000)}", file=sys.stderr)
 
 
 class Options(NamedTuple):
@@ -51,20 +59,34 @@ class Options(NamedTuple):
     ret: str
     envid: str
     verbose: bool
-    list_queue: bool
-    speaks_smtp: bool
+    mode: str  # The option that chose it, such as "-bp".
+    spooled: str | None  # The id after -qI.
     help: bool
 
 
 def read_options(argv: list[str]) -> Options:
+    # The value of -q is optional, which getopt cannot express. No argument can have a NUL, so that stands in.
+    argv = [f"{word}\0" if re.fullmatch("-v*q", word) else word for word in argv]
     try:
-        pairs, recipients = getopt.gnu_getopt(argv, f"b:f:F:iN:o:r:R:tvV:{_IGNORED}", ["help"])
+        pairs, recipients = getopt.gnu_getopt(argv, f"b:f:F:iIN:o:q:r:R:tvV:{_IGNORED}", ["help"])
     except getopt.GetoptError as error:
         raise Failure(os.EX_USAGE, f"{error}; see --help") from None
-    given = {("-f" if name == "-r" else name): value for name, value in pairs}
-    mode = f"-b{given.get('-b', 'm')}"
-    if mode not in ("-bm", "-bp", "-bs"):
-        raise Failure(os.EX_USAGE, f"{mode} is not supported; {_OTHER_MODES.get(mode, 'see --help')}")
+    given = {("-f" if name == "-r" else name): value.rstrip("\0") for name, value in pairs}
+    recipients = [word.rstrip("\0") for word in recipients]
+    mode, queue = f"-b{given.get('-b', 'i' if '-I' in given else 'm')}", given.get("-q")
+    if mode not in ("-bm", "-bp", "-bs", "-bi"):
+        raise Failure(
+            os.EX_USAGE, f"{mode} is not supported; {'use `relay run`' if mode == '-bd' else 'see --help'}"
+        )
+    spooled = None
+    if queue is not None and mode == "-bm":
+        mode = "-q"
+        if queue.startswith("I") and (queue[1:] or recipients):
+            spooled = queue[1:] or recipients.pop()
+        if recipients or not (spooled or queue in ("", "v", "f")):
+            raise Failure(
+                os.EX_USAGE, "-q takes no interval, filter or recipient, and -qI one id; see --help"
+            )
     notify, ret, envid = given.get("-N", "").upper(), given.get("-R", "").upper(), given.get("-V", "")
     if notify and not _NOTIFY.fullmatch(notify):
         raise Failure(os.EX_USAGE, "-N takes never, or any of success,failure,delay")
@@ -81,8 +103,8 @@ def read_options(argv: list[str]) -> Options:
         notify=notify,
         ret=ret,
         envid=re.sub("[ +=]", lambda found: f"+{ord(found[0]):02X}", envid),  # xtext, RFC 3461 §4
-        verbose="-v" in given,
-        list_queue=mode == "-bp",
-        speaks_smtp=mode == "-bs",
+        verbose="-v" in given or queue == "v",
+        mode=mode,
+        spooled=spooled,
         help="--help" in given,
     )

@@ -8,10 +8,11 @@ import contextlib
 import os
 import smtplib
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import BinaryIO, Final
 
 from relay.cli.sendmail_connection import connected, refusal
+from relay.cli.sendmail_handover import attempts
 from relay.cli.sendmail_options import TRY_AGAIN, Failure
 from relay.config.sendmail import Sendmail
 from relay.core.address import BadAddress, envelope_address, split_path
@@ -22,14 +23,8 @@ _EXTENSIONS: Final = "PIPELINING\n8BITMIME\nSMTPUTF8\nENHANCEDSTATUSCODES\nDSN"
 
 
 class Session:
-    def __init__(
-        self,
-        commands: BinaryIO,
-        replies: BinaryIO,
-        settings: Sendmail,
-        attempts: Callable[[], Iterator[None]],
-    ) -> None:
-        self._input, self._output, self._settings, self._attempts = commands, replies, settings, attempts
+    def __init__(self, commands: BinaryIO, replies: BinaryIO, settings: Sendmail) -> None:
+        self._input, self._output, self._settings = commands, replies, settings
         self._name = socket.gethostname()
         self._connection = contextlib.ExitStack()
         self._smtp: smtplib.SMTP | None = None  # Only during a transaction.
@@ -49,7 +44,7 @@ class Session:
                 self.failures.append(failure)
                 code, status = (451, "4.4.1") if failure.status == TRY_AGAIN else (554, "5.3.0")
                 self._reply(code, f"{status} {clean_text(str(failure), 400)}")
-        if self._smtp and not self.failures:
+        if self._in_transaction and not self.failures:
             self.failures.append(Failure(os.EX_DATAERR, "the input ended before the message was given"))
         self._end_transaction()
 
@@ -70,10 +65,8 @@ class Session:
             return 502, "5.5.1 Command not recognized"
         if not argument.isprintable():
             code, text = 501, b"5.5.2 The command has a control character"
-        elif self._smtp:
-            code, text = self._pass_on(verb, argument, bare_lf=bare_lf)
-        elif verb == "MAIL":
-            code, text = self._begin(argument)
+        elif verb == "MAIL" or self._in_transaction:
+            code, text = self._transact(verb, argument, bare_lf=bare_lf)
         else:
             code, text = 503, b"5.5.1 MAIL comes first"
         if code >= 400:
@@ -81,10 +74,17 @@ class Session:
             self.failures.append(refusal(f"{verb} {argument}".strip(), code, text, status))
         return code, text.decode(errors="replace")
 
+    @property
+    def _in_transaction(self) -> bool:
+        return self._smtp is not None
+
+    def _transact(self, verb: str, argument: str, *, bare_lf: bool = False) -> tuple[int, bytes]:
+        return self._pass_on(verb, argument, bare_lf=bare_lf) if self._smtp else self._begin(argument)
+
     def _begin(self, argument: str) -> tuple[int, bytes]:
         """Open a transaction, waiting for the relay as long as the settings allow."""
         trouble = None
-        for _ in self._attempts():
+        for _ in attempts(self._settings.wait):
             try:
                 self._smtp, self._domain = self._connection.enter_context(connected(self._settings))
                 trouble, (code, text) = None, self._pass_on("MAIL", argument)
@@ -94,7 +94,7 @@ class Session:
                 trouble = failure
                 continue
             if code != 250:
-                self._end_transaction()
+                self._disconnect()
             if code // 100 != 4:
                 break
         if trouble:
@@ -126,12 +126,12 @@ class Session:
         except BadAddress:
             return argument
 
-    def _copy_message(self, smtp: smtplib.SMTP, *, bare_lf: bool) -> None:
-        """It reads to the final dot even if the relay goes away, so that no text is taken for a command.
+    def _message(self, *, bare_lf: bool) -> Iterator[bytes]:
+        """In blocks, with its final dot. Read them all, or the rest of its text would be taken for commands.
 
         A dot between bare LFs ends the message only if the DATA command itself ended in one.
         """
-        pending, tail, lost = bytearray(), b"\r\n", None
+        pending, tail = bytearray(), b"\r\n"
         while tail != b"\r\n.\r\n":
             if not (line := self._input.readline(_LONGEST_READ)):
                 raise Failure(os.EX_DATAERR, "the input ended before the final dot")
@@ -140,14 +140,22 @@ class Session:
             pending += line
             tail = (tail + line)[-5:]
             if len(pending) >= _LONGEST_READ or tail == b"\r\n.\r\n":
-                try:
-                    smtp.send(bytes(pending))
-                except OSError as error:
-                    lost = lost or error
+                yield bytes(pending)
                 pending.clear()
+
+    def _copy_message(self, smtp: smtplib.SMTP, *, bare_lf: bool) -> None:
+        lost = None
+        for block in self._message(bare_lf=bare_lf):
+            try:
+                smtp.send(block)
+            except OSError as error:
+                lost = lost or error
         if lost:
             raise lost
 
-    def _end_transaction(self) -> None:
+    def _disconnect(self) -> None:
         self._smtp = None
         self._connection.close()
+
+    def _end_transaction(self) -> None:
+        self._disconnect()

@@ -1,14 +1,14 @@
 """From a TOML file and the environment to checked `Settings`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from relay.config import defaults
 from relay.config.checks import check
-from relay.config.environment import Environment
+from relay.config.environment import Environment, variables_for
 from relay.config.errors import SettingsError, key_path
 from relay.config.settings import Settings
 from relay.config.tables import Raw, read_file, read_table
@@ -20,6 +20,14 @@ def load_settings(path: Path | None, environ: Mapping[str, str] = os.environ) ->
     if path is None:
         return build_settings({}, Path.cwd(), environ)
     return build_settings(read_file(path), path.absolute().parent, environ)
+
+
+def load_only(keys: Sequence[str], path: Path | None) -> Settings:
+    """These top-level settings, and defaults for the rest, so that a mistake in another does not count."""
+    raw = {key: value for key, value in (read_file(path) if path else {}).items() if key in keys}
+    unasked = {} if "hostname" in keys else {"hostname": "unset"}  # Its default may need DNS.
+    environ = {name: text for key in keys for name, text in variables_for(key, os.environ).items()}
+    return build_settings(unasked | raw, path.absolute().parent if path else Path.cwd(), environ)
 
 
 def build_settings(raw: Raw, folder: Path, environ: Mapping[str, str] | None = None) -> Settings:

@@ -33,6 +33,10 @@ class Sendmail(Table, frozen=True, kw_only=True):
     wait: Annotated[Duration, doc("How long to keep trying while the relay cannot take the mail.")] = (
         Duration(0)
     )
+    spool: Annotated[
+        Path | None,
+        doc("A folder for the mail that the relay cannot take. `sendmail -q` sends it.", "/var/spool/relay"),
+    ] = None
 
     @property
     def tls_level(self) -> str:
@@ -46,25 +50,60 @@ def load_sendmail(config: Path | None, environ: Mapping[str, str] = os.environ) 
     RELAY_SENDMAIL_URL overrides the URL.
     """
     url = environ.get("RELAY_SENDMAIL_URL")
-    if named := environ.get("RELAY_SENDMAIL_CONFIG"):
-        settings = _read(Path(named))
-    elif config and not url and _may_read(config):
-        settings = _for_listener(config, environ)
-    elif os.path.exists(USUAL_FILE):
-        settings = _read(USUAL_FILE)
+    if path := _own_file(config, environ):
+        settings = _read(path)
     else:
-        settings = Sendmail() if url else _for_listener(None, environ)
+        settings = (
+            Sendmail() if url else _for_listener(config if config and _may_read(config) else None, environ)
+        )
     if url:
         try:
-            settings = replace(settings, url=SmtpUrl.read(url))
+            given = SmtpUrl.read(url)
         except ValueError as error:
             raise SettingsError("RELAY_SENDMAIL_URL", str(error)) from None
+        # Mail for some other relay, such as a developer's, must not leave by the machine's own later.
+        is_other = path == USUAL_FILE and "url" in read_file(path) and given.endpoint != settings.url.endpoint
+        settings = replace(settings, url=given, spool=None if is_other else settings.spool)
     if settings.url.username:
         password = Secret(settings.url.password) if settings.url.password else settings.password
         settings = replace(settings, username=settings.url.username, password=password)
     if bool(settings.username) != bool(settings.password):
         raise SettingsError("username", "a login needs a username and a password")
+    if settings.spool and settings.password:
+        settings.password.reveal()  # Whoever cannot log in must hear of it now, and not spool in vain.
     return settings
+
+
+def find_spool(config: Path | None, environ: Mapping[str, str] = os.environ) -> Path | None:
+    path = _own_file(config, environ)
+    return _read(path).spool if path else None
+
+
+def password_source(settings: Sendmail, environ: Mapping[str, str] = os.environ) -> Path | None:
+    """The file that holds the password. None if it comes from the environment."""
+    password = settings.password
+    if not password or password.env or "@" in environ.get("RELAY_SENDMAIL_URL", ""):
+        return None
+    return password.file or _own_file(None, environ)
+
+
+def relay_file(config: Path | None) -> Path | None:
+    """The relay's own settings. Cron and package scripts run mailq and newaliases without naming them."""
+    usual = USUAL_FILE.with_name("relay.toml")
+    return config or (usual if os.path.exists(usual) else None)
+
+
+def _own_file(config: Path | None, environ: Mapping[str, str]) -> Path | None:
+    """None if there is none, or if a listener in `config` outranks it."""
+    if named := environ.get("RELAY_SENDMAIL_CONFIG"):
+        return Path(named)
+    if not os.path.exists(USUAL_FILE):
+        return None
+    if config and not environ.get("RELAY_SENDMAIL_URL") and _may_read(config):
+        # Naming the machine's own relay must not switch its spool off.
+        is_machines = config.absolute().parent == USUAL_FILE.parent
+        return USUAL_FILE if is_machines and "spool" in read_file(USUAL_FILE) else None
+    return USUAL_FILE
 
 
 def _read(path: Path) -> Sendmail:
