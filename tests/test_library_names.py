@@ -29,8 +29,7 @@ async def test_aiosmtpd():
         [smtp] = made
         timers = "_reset_timeout _timeout_cb _timeout_duration _timeout_handle"
         assert not missing(smtp, f"_handler_coroutine _smtp_methods _over_ssl _paused {timers}")
-        assert not missing(smtp._reader, "_transport _paused") + missing(smtp._writer, "_transport")
-        assert isinstance(smtp._reader._buffer, bytearray)
+        assert not missing(smtp._writer, "_transport")
         writer.close()
 
 

@@ -60,6 +60,11 @@ class Owner(Protocol):
     async def cleared(self) -> bool:
         """Awaited before each body. If it gives False, the transaction is dropped."""
 
+    async def next_attempt(self) -> tuple[Attempt, list[Recipient]] | None:
+        """Take waiting mail for this connection to send next. Its recipients are not yet claimed."""
+
+    def drop_next_attempt(self) -> None: ...
+
     async def report(self, result: Result) -> None:
         """The fate of some recipients, while the others go on to another host."""
 

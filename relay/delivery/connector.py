@@ -64,8 +64,9 @@ class Connector:
         replaced = previous._tools.tokens.refresh_tokens if previous else RefreshTokens(saved_tokens)
         tokens = previous._tools.tokens if previous and same_roots else Tokens(clock, contexts, replaced)
         self._tools: HandshakeTools = HandshakeTools(
-            settings.delivery.timeouts, self.classifier, contexts, tokens, self.router.our_names, clock.now
-        )
+            settings.delivery.timeouts, self.classifier, contexts, tokens, self.router.our_names, clock.now,
+            previous._tools.early_envelopes if previous else Recent(10_000),
+        )  # fmt: skip
         self._hosts_file = HostsFile()
         self._dead_until = Recent[tuple[str, int], float](10_000)
 

@@ -15,6 +15,7 @@ from aiosmtplib import SMTPException, SMTPResponse, SMTPResponseException
 from aiosmtplib.auth import auth_login_encode, auth_plain_encode, auth_xoauth2_encode
 from aiosmtplib.esmtp import parse_esmtp_extensions
 
+from relay.caching import Recent
 from relay.config.settings import Route, Timeouts
 from relay.config.values import MissingSecret
 from relay.core.model import Cause, Outcome, Scope, Stage
@@ -22,6 +23,7 @@ from relay.core.replies.causes import Classifier
 from relay.core.replies.reply import clean_text
 from relay.core.verdict import Circumstances, refusal, trouble
 from relay.delivery.oauth import Tokens, TokenTrouble
+from relay.delivery.pipelining import EarlyEnvelopes
 from relay.delivery.protocol import ClientProtocol, cleaned
 from relay.delivery.target import Target, loop_to_ourselves
 from relay.delivery.tls.contexts import TlsContexts
@@ -52,6 +54,7 @@ class HandshakeTools(msgspec.Struct, frozen=True):
     tokens: Tokens
     our_names: set[str]
     now: Callable[[], float]
+    early_envelopes: Recent[tuple[str, int], EarlyEnvelopes]  # By address and port.
 
 
 class Handshake:
@@ -132,7 +135,9 @@ class Handshake:
             raise self._policy_not_met("does not offer STARTTLS")
         if route and route.username:
             await self._log_in(line, route, mechanisms)
-        peer = Peer(self._host, (address, self._port), self._source, extensions)
+        place, known = (address, self._port), self._tools.early_envelopes
+        early_envelopes = known.put(place, known.get(place) or EarlyEnvelopes())
+        peer = Peer(self._host, place, self._source, extensions, early_envelopes)
         connection = Connection(line, peer, self._target, timeouts, self._tools.classifier)
         connection.is_proved_for = is_proved
         return connection

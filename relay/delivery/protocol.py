@@ -61,8 +61,9 @@ class ClientProtocol(SMTPProtocol):
         self.uncoded = b""  # The last line of text that was skipped.
         self._well_formed: int | None = None  # How many of `replies` came before the first irregular line.
         self._needed = 1
+        self.owed = 0  # Replies to commands that were sent early. They come after the one that is needed.
         self._timeout = self._last_timeout = 0.0
-        self._is_full = self._draining = False
+        self.is_full = self._draining = False
         self._timer: asyncio.TimerHandle | None = None
         self._deadline = self._timer_due = 0.0
         self._waiter: asyncio.Future[None] | None = None
@@ -92,7 +93,7 @@ class ClientProtocol(SMTPProtocol):
         count = len(self.replies)
         if self._size + len(self._partial_line) > _LONGEST_REPLY:
             self.abort("sent an endless reply")
-        elif count > self._needed + 1:
+        elif count > self._needed + self.owed + 1:
             self.abort("answered out of turn")
         elif count >= self._needed:
             self._wake()
@@ -170,19 +171,19 @@ class ClientProtocol(SMTPProtocol):
 
     async def drain(self, timeout: float) -> None:
         """A reply ends the wait too: a server that refuses a message early may read no more of it."""
-        if self._is_full and not (self.broken or self.replies):
+        if self.is_full and not (self.broken or self.replies):
             self._draining = True
             await self._wait(timeout)
             self._draining = False
-        if self._is_full:  # It has not had the final dot, so nothing that it said is an acceptance.
+        if self.is_full:  # It has not had the final dot, so nothing that it said is an acceptance.
             self.abort("answered out of turn" if self.replies else "stopped reading")
             self.replies = [reply for reply in self.replies if reply[0] >= 400]
 
     def pause_writing(self) -> None:
-        self._is_full = True
+        self.is_full = True
 
     def resume_writing(self) -> None:
-        self._is_full = False
+        self.is_full = False
         if self._draining:
             self._wake()
 
@@ -201,7 +202,15 @@ class ClientProtocol(SMTPProtocol):
             self.replies = self.replies[: self._well_formed]
         taken, self.replies = self.replies[:count], self.replies[count:]
         self._needed = 1
+        if self._well_formed:
+            self._well_formed = max(0, self._well_formed - count)
         return taken
+
+    async def answers_within(self, seconds: float) -> bool:
+        """Wait for a reply without taking it. Unlike in `receive`, silence does not end the connection."""
+        if not (self.replies or self.broken):
+            await self._wait(seconds)
+        return bool(self.replies)
 
     async def read_response(self, timeout: float | None = None) -> SMTPResponse:
         """For the commands that aiosmtplib sends."""

@@ -14,7 +14,7 @@ from relay.delivery.connector import Connector
 from relay.delivery.dialer import Dialer, Requirements
 from relay.delivery.outgoing import Outgoing
 from relay.delivery.target import Target
-from relay.delivery.transaction import Connection
+from relay.delivery.transaction import Connection, Mail
 
 # The timeouts of RFC 5321 §4.5.3.2 say when to give a host up, not how long mail must wait for it.
 PATIENCE: Final = 10.0
@@ -32,6 +32,7 @@ class Session:
         self.connection: Connection | None = None
         self.stall: Stall | None = None
         self._attempt: Attempt | None = None
+        self._next: tuple[Attempt, Outgoing] | None = None  # Prepared while the one before it was sent.
         self._began = 0.0
         self._tried: set[tuple[str, int]] = set()
         # What it is waiting for, and since when.
@@ -52,11 +53,16 @@ class Session:
     async def deliver(self, attempt: Attempt) -> Result:
         """Gives an outcome for each recipient that it claimed and has not reported."""
         self._attempt, self._began = attempt, time.monotonic()
+        prepared, self._next = self._next, None
         try:
-            ready = attempt.target.outcome or self._open_connection(attempt) or await self._connect(attempt)
-            if isinstance(ready, Outcome):
-                return self._result(attempt, [(ready, self._owner.claim())], None)
-            outgoing = self._as_is(attempt, ready) or await self._prepared(attempt, ready)
+            ready = attempt.target.outcome or self._open_connection(attempt)
+            if prepared and prepared[0] is attempt and isinstance(ready, Connection):
+                outgoing = prepared[1]
+            else:
+                ready = ready or await self._connect(attempt)
+                if isinstance(ready, Outcome):
+                    return self._result(attempt, [(ready, self._owner.claim())], None)
+                outgoing = await self._outgoing(attempt, ready)
             try:
                 # From the claim to MAIL nothing waits, so expiry, cancel, hold and a reload win until then.
                 rows = self._owner.claim()
@@ -64,12 +70,15 @@ class Session:
             finally:
                 self._talking_to = None
                 outgoing.discard()
-            if len(outcomes) == 1 and outcomes[0].verdict is Verdict.DELIVERED:  # The usual case.
+            if rows and outcomes[0].verdict is Verdict.DELIVERED and outcomes.count(outcomes[0]) == len(rows):
                 return self._result(attempt, [(outcomes[0], rows)], ready)
+            self.drop_next_mail()
             return await self._go_round(attempt, ready, list(zip(outcomes, rows, strict=True)))
         finally:
             self._attempt = None
             self._tried.clear()
+            if not self._next and self.connection and self.connection.early_mail:
+                self.abort()  # The host is waiting for a body that will not come.
             if self._spare or self.stall:
                 self._drop_spare()
                 self._wait_for(None)
@@ -141,6 +150,8 @@ class Session:
 
     def _open_connection(self, attempt: Attempt) -> Connection | None:
         connection = self.connection
+        if connection and connection.early_mail and not connection.line.broken:
+            return connection
         suits = self.is_connected_for(attempt.target, attempt.source, attempt.messages_per_connection)
         if connection and suits and not connection.cannot_take(attempt.message.size, attempt.international):
             return connection
@@ -179,30 +190,45 @@ class Session:
 
     # Sending.
 
-    def _as_is(self, attempt: Attempt, connection: Connection) -> Outgoing | None:
-        return self._connector().preparer.as_is(
-            attempt.message, attempt.content, connection.offers, attempt.target.any_route,
-            international=attempt.international,
-        )  # fmt: skip
-
-    async def _prepared(self, attempt: Attempt, connection: Connection) -> Outgoing:
-        return await self._connector().preparer.prepare(
-            attempt.message, attempt.content, connection.offers, attempt.target.any_route,
-            international=attempt.international,
-        )  # fmt: skip
+    async def _outgoing(self, attempt: Attempt, connection: Connection) -> Outgoing:
+        preparer, international = self._connector().preparer, attempt.international
+        parts = attempt.message, attempt.content, connection.offers, attempt.target.any_route
+        return preparer.as_is(*parts, international=international) or await preparer.prepare(
+            *parts, international=international
+        )
 
     def _send(
         self, attempt: Attempt, connection: Connection, rows: list[Recipient], outgoing: Outgoing
     ) -> Awaitable[list[Outcome]]:
         self._tried.add(connection.place)
         self._wait_for(connection, Stage.MAIL)
-        return connection.send(attempt.sender, rows, outgoing, self._cleared, attempt.author)
+        return connection.send(Mail(attempt.sender, rows, outgoing, attempt.author), self)
 
-    def _cleared(self) -> Awaitable[bool]:
+    def cleared(self) -> Awaitable[bool]:
         self._wait_for(self._talking_to, Stage.END)
         if self._spare:
             self._drop_spare()
         return self._owner.cleared()
+
+    async def next_mail(self) -> Mail | None:
+        connection = self._talking_to
+        if connection is None or connection is not self.connection:
+            return None
+        try:
+            if (found := await self._owner.next_attempt()) is None:
+                return None
+            attempt, rows = found
+            if connection.cannot_take(attempt.message.size, attempt.international):
+                return None
+            outgoing = await self._outgoing(attempt, connection)
+        except Exception:  # It is met again in that message's own attempt, which records it.
+            return None
+        self._next = attempt, outgoing
+        return Mail(attempt.sender, rows, outgoing, attempt.author)
+
+    def drop_next_mail(self) -> None:
+        self._next = None
+        self._owner.drop_next_attempt()
 
     def _may_try_another(self, attempt: Attempt, connection: Connection) -> bool:
         wanted = attempt.tries_other_hosts and connection.has_alternatives
@@ -240,7 +266,7 @@ class Session:
         return failed, settled
 
     async def _offer_to(self, attempt: Attempt, host: Connection, failed: _Fates) -> _Fates:
-        outgoing = self._as_is(attempt, host) or await self._prepared(attempt, host)
+        outgoing = await self._outgoing(attempt, host)
         try:
             if not self._owner.may_go_on():
                 return failed

@@ -1,7 +1,10 @@
 """One message over an open connection, with an outcome for each recipient."""
 
+import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, Protocol
+
+import msgspec
 
 from relay.config.settings import Timeouts
 from relay.core.address import domain_of
@@ -9,13 +12,35 @@ from relay.core.model import Cause, Content, Outcome, Recipient, Scope, Stage, V
 from relay.core.replies.causes import Classifier
 from relay.core.verdict import Circumstances, refusal, trouble
 from relay.delivery.outgoing import Capabilities, Outgoing
+from relay.delivery.pipelining import EARLY_PATIENCE, PROMPT, TRIAL_PATIENCE, EarlyEnvelopes
 from relay.delivery.protocol import ClientProtocol, RawReply, cleaned
 from relay.delivery.target import Target
 
 _FAREWELL: Final = 2.0
+# Of an envelope that is sent early. Behind a longer one, we could not tell whether the dot has left.
+_MOST_EARLY_BYTES: Final = 8192
 
-# Awaited before the body goes; the transaction is dropped if it gives False.
-Clearance = Callable[[], Awaitable[bool]]
+
+class Mail(msgspec.Struct, gc=False):
+    """What one transaction sends."""
+
+    sender: str
+    rows: Sequence[Recipient]
+    outgoing: Outgoing
+    author: str  # The domain of the From field, which a refusal may name.
+
+
+class Client(Protocol):
+    """What a transaction asks of its session."""
+
+    def cleared(self) -> Awaitable[bool]:
+        """Awaited before the body goes. If it gives False, the transaction is dropped."""
+
+    def next_mail(self) -> Awaitable[Mail | None]:
+        """What this connection is to send next, if any mail is waiting for one."""
+
+    def drop_next_mail(self) -> None:
+        """This message is slow or refused, so the next should find another connection."""
 
 
 class Peer(NamedTuple):
@@ -23,6 +48,7 @@ class Peer(NamedTuple):
     place: tuple[str, int]  # Its address and port.
     source: str
     extensions: dict[str, str]
+    early_envelopes: EarlyEnvelopes
 
 
 class Connection:
@@ -32,7 +58,7 @@ class Connection:
         self, line: ClientProtocol, peer: Peer, target: Target, timeouts: Timeouts, classifier: Classifier
     ) -> None:
         self.line = line
-        self.host, self.place, self.source, extensions = peer
+        self.host, self.place, self.source, extensions, self._early = peer
         self.has_alternatives = False  # The target has other hosts or addresses.
         self._author = ""  # Of the message being sent.
         self.target = target
@@ -47,12 +73,23 @@ class Connection:
         self._timeouts = timeouts
         self._classifier = classifier
         self._needs_reset = False
+        self._sent_early: tuple[Mail, int] | None = None  # With the number of its commands.
         # Under DANE the certificate may name one domain, and not others with the same hosts.
         self.is_proved_for: Callable[[str, str], bool] | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is open, and between transactions."""
+        return self.line.is_quiet and not self._sent_early
+
+    @property
+    def early_mail(self) -> Mail | None:
+        """Its envelope has been sent, so the host will take nothing else on this connection."""
+        return self._sent_early[0] if self._sent_early else None
+
     def serves(self, target: Target, source: str) -> bool:
         """Whether it is still open, and meets this target's policy."""
-        if not self.line.is_quiet or self.source != source:
+        if not self.is_idle or self.source != source:
             return False
         return target is self.target or (
             target.connection_key == self.target.connection_key
@@ -69,46 +106,51 @@ class Connection:
             return None
         return self._trouble(Stage.EHLO, cause, status, words, Verdict.FAIL)
 
-    async def send(
-        self, sender: str, rows: Sequence[Recipient], outgoing: Outgoing, cleared: Clearance, author: str = ""
-    ) -> list[Outcome]:
-        """`author` is the domain of the From field, which a refusal may name."""
-        self._author = author
-        commands = self._envelope(sender, rows, outgoing)
+    async def send(self, mail: Mail, client: Client) -> list[Outcome]:
+        line, timeouts, sender, rows = self.line, self._timeouts, mail.sender, mail.rows
+        self._author = mail.author
         reused = self.transactions > 0
         self.transactions += 1
-        if self._needs_reset:
-            self.line.send(b"RSET\r\n")
-            if [code for code, _ in await self.line.receive(1, self._timeouts.command)] != [250]:
-                self.line.abort("refused RSET")
-        self._needs_reset = True
-        self.line.insist_on_quiet()
-        if self._pipelines:
-            self.line.send("".join(commands).encode())
-            replies = await self.line.receive(
-                len(commands), self._timeouts.command, self._timeouts.data_start
-            )
+        if self._sent_early:
+            (early, expected), self._sent_early, line.owed = self._sent_early, None, 0
+            replies = await line.receive(expected, EARLY_PATIENCE) if early.rows == rows else None
+            if replies is None or not self._took_early(replies, expected):
+                line.abort()
+                return [self._lost(Stage.MAIL, again=True)] * len(rows)
         else:
-            replies = await self._in_lockstep(commands)
+            expected = len(commands := self._envelope(mail))
+            if self._needs_reset:
+                line.send(b"RSET\r\n")
+                if [code for code, _ in await line.receive(1, timeouts.command)] != [250]:
+                    line.abort("refused RSET")
+            line.insist_on_quiet()
+            if self._pipelines:
+                line.send("".join(commands).encode())
+                replies = await line.receive(expected, timeouts.command, timeouts.data_start)
+            else:
+                replies = await self._in_lockstep(commands)
+        self._needs_reset = True
 
-        go_ahead = len(replies) == len(commands) and replies[-1][0] == 354
+        go_ahead = len(replies) == expected and replies[-1][0] == 354
         if go_ahead and max(replies[:-1])[0] < 300:
-            return [await self._send_body(outgoing.content, sender, cleared)] * len(rows)
+            return [await self._send_body(mail, client, looks_ahead=self._pipelines)] * len(rows)
 
         # A server may add a 421 at any time, and may refuse a message straight after its 354.
         surplus = any(code == 354 or not (go_ahead or code == 421) for code, _ in self.line.replies)
-        if surplus or any(code == 354 for code, _ in replies[: len(commands) - 1]):
+        if surplus or any(code == 354 for code, _ in replies[: expected - 1]):
             self.line.abort("answered out of turn")  # So no refusal can be matched with its recipient.
             return [self._lost(Stage.RCPT, again=False)] * len(rows)
 
         refused = self._refusals(replies, rows, sender, reused)
         if go_ahead and None in refused:
-            rest = await self._send_body(outgoing.content, sender, cleared)
-        elif len(replies) == len(commands) and not go_ahead:
+            rest = await self._send_body(mail, client, looks_ahead=False)
+        elif len(replies) == expected and not go_ahead:
             rest = self._refusal(Stage.DATA, replies[-1], sender, reused=reused)
         else:
             rest = self._lost(Stage.RCPT if replies else Stage.MAIL, again=reused)
-            if go_ahead:  # RFC 2920 §3.1: it waits for a body although it took no recipient.
+            if go_ahead and replies[0][0] // 100 != 2:  # It may still hold an earlier message's recipients.
+                self.line.abort()
+            elif go_ahead:  # RFC 2920 §3.1: it waits for a body although it took no recipient.
                 self.line.send(b".\r\n")
                 await self.line.receive(1, self._timeouts.command)
         if any(
@@ -120,7 +162,7 @@ class Connection:
 
     async def close(self) -> None:
         try:
-            if self.line.is_quiet:
+            if self.is_idle:
                 self.line.send(b"QUIT\r\n")
                 await self.line.receive(1, _FAREWELL)
         finally:
@@ -128,11 +170,12 @@ class Connection:
 
     def leave(self) -> None:
         """Like `close`, without waiting for the answer."""
-        if self.line.is_quiet:
+        if self.is_idle:
             self.line.send(b"QUIT\r\n")
         self.line.abort()
 
-    def _envelope(self, sender: str, rows: Sequence[Recipient], outgoing: Outgoing) -> list[str]:
+    def _envelope(self, of: Mail) -> list[str]:
+        sender, rows, outgoing = of.sender, of.rows, of.outgoing
         mail = f"MAIL FROM:<{sender}>"
         if self._sizes:
             mail += f" SIZE={outgoing.size}"
@@ -187,9 +230,9 @@ class Connection:
                 return [other or outcome for other in refused]
         return refused
 
-    async def _send_body(self, content: Content, sender: str, cleared: Clearance) -> Outcome:
-        line = self.line
-        if not await cleared():
+    async def _send_body(self, mail: Mail, client: Client, *, looks_ahead: bool) -> Outcome:
+        line, content = self.line, mail.outgoing.content
+        if not await client.cleared():
             line.abort()
             return self._lost(Stage.DATA, again=True)
         pieces = [content.head.replace(b"\n.", b"\n.."), b"\r\n", content.body]
@@ -197,25 +240,65 @@ class Connection:
             line.send(*pieces)
             await self._stream(content)
             pieces = []
-            if line.is_quiet and not await cleared():  # A large body takes time, and the dot is for good.
-                line.abort()
-                return self._lost(Stage.DATA, again=True)
+        looks_ahead = looks_ahead and self._early.may_send(line.heard_at)
+        following = await client.next_mail() if looks_ahead else None
+        # Both of those take time, and the dot is for good.
+        if (content.path or following) and line.is_quiet and not await client.cleared():
+            line.abort()
+            return self._lost(Stage.DATA, again=True)
         if not line.is_quiet:  # Whatever it said before the dot, it was not an acceptance.
             early = line.replies[0] if line.replies and line.replies[0][0] >= 400 else None
             line.abort("answered out of turn")
-            return self._refusal(Stage.END, early, sender) if early else self._lost(Stage.DATA, again=False)
-        line.send(*pieces, b".\r\n")
-        await line.drain(self._timeouts.data_block)
-        for raw in await line.receive(1, self._timeouts.data_end):
-            self._needs_reset = raw[0] // 100 != 2
-            if self._needs_reset:
-                return self._refusal(Stage.END, raw, sender)
-            reply = cleaned(raw)
+            if early:
+                return self._refusal(Stage.END, early, mail.sender)
+            return self._lost(Stage.DATA, again=False)
+        line.send(*pieces, b".\r\n", self._early_envelope(following) if following else b"")
+        timeout, began = float(self._timeouts.data_end), time.monotonic()
+        if self._sent_early and not self._early.are_proved:
+            timeout = min(timeout, TRIAL_PATIENCE)
+        if line.is_full:
+            await line.drain(self._timeouts.data_block)
+        if looks_ahead and not await line.answers_within(waited := min(EARLY_PATIENCE, timeout)):
+            self._early.is_prompt, timeout = False, timeout - waited
+            client.drop_next_mail()
+        replies = await line.receive(1, timeout)
+        self._early.is_prompt = time.monotonic() - began < PROMPT
+        return self._outcome_of_dot(replies[0] if replies else None, mail.sender)
+
+    def _outcome_of_dot(self, raw: RawReply | None, sender: str) -> Outcome:
+        if raw and raw[0] // 100 == 2:
+            self._needs_reset, reply = False, cleaned(raw)
             return Outcome(
                 Verdict.DELIVERED, Stage.END, reply.status, str(reply), self.host, self.source,
                 answered=True, dsn_passed_on=self._takes_dsn,
             )  # fmt: skip
-        return self._lost(Stage.END, again=False)
+        if self._sent_early and (raw is None or self._early.may_have_caused(raw)):
+            self._early.failed(self.line.heard_at, lost_dot=raw is None)
+            if raw and raw[0] >= 400:
+                self.line.abort()
+                return self._lost(Stage.DATA, again=True)
+        return self._refusal(Stage.END, raw, sender) if raw else self._lost(Stage.END, again=False)
+
+    def _early_envelope(self, mail: Mail) -> bytes:
+        """The commands to send behind a final dot, or nothing if they must wait for its reply."""
+        now, commands = self.line.heard_at, self._envelope(mail)
+        envelope = "".join(commands).encode()
+        if len(envelope) > _MOST_EARLY_BYTES or not self._early.may_send(now):
+            return b""
+        self._early.sent(now)
+        self._sent_early, self.line.owed = (mail, len(commands)), len(commands)
+        return envelope
+
+    def _took_early(self, replies: Sequence[RawReply], expected: int) -> bool:
+        """Whether the replies to an early envelope can be believed. If not, it is sent again as usual."""
+        first_digit = replies[0][0] // 100 if replies else 0
+        if first_digit == 2 and len(replies) == expected:
+            self._early.worked()
+            return True
+        if first_digit == 4 and self._early.are_proved:
+            return True
+        self._early.failed(self.line.heard_at)
+        return False
 
     async def _stream(self, content: Content) -> None:
         """Raises OSError, before any final dot, if the file does not hold the whole body."""

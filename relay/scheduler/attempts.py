@@ -113,6 +113,14 @@ class Attempts:
             not (block and block.proved and block.last.cause is not Cause.RATE_LIMITED),
         )
 
+    async def prepare_early(self, job: Job) -> tuple[Attempt, list[Recipient]] | None:
+        """For a job whose envelope may follow another's dot. None if that would keep the dot waiting."""
+        content = job.batch.content
+        if content is None or content.path or needs_screening(job, self._suppressions):
+            return None
+        job.attempt = await self.prepare(job)
+        return (job.attempt, job.batch.rows) if job.attempt and self.may_go_on(job) else None
+
     async def _screen(self, job: Job, content: Content) -> bool:
         """Says whether any row is left."""
         screening = Screening(job, content)

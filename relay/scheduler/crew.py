@@ -2,26 +2,32 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Final
+from typing import Final, Protocol
 
 from relay.clock import Alarm, Clock
 from relay.core.keys import NOWHERE, Key
 from relay.core.model import NEVER, Stage
 from relay.delivery.attempt import Stall
 from relay.delivery.connector import Connector
-from relay.delivery.session import PATIENCE
+from relay.delivery.session import PATIENCE, Session
 from relay.scheduler.agenda import Agenda
 from relay.scheduler.attempts import Attempts
 from relay.scheduler.backlog import MANY_LANES
-from relay.scheduler.holds import Terms
 from relay.scheduler.job import Job
-from relay.scheduler.lane import Batch, Lane
+from relay.scheduler.lane import Lane
 from relay.scheduler.placement import Placement
 from relay.scheduler.pool import Need, Pool, need_of
 from relay.scheduler.sites import Sender, Site
 from relay.scheduler.worker import Worker
 
 _TURN: Final = 20  # Transactions for which a worker keeps a connection that other sites want.
+
+
+class JobSource(Protocol):
+    """What the crew asks of the dispatcher."""
+
+    def run_pending(self) -> None: ...
+    def job_to_follow(self, site: Site, session: Session) -> Job | None: ...
 
 
 class Crew:
@@ -38,15 +44,15 @@ class Crew:
         self._silent: dict[Key, Worker] = {}
         self._interrupted = 0
         self._check_by = Alarm(clock, self._check).set_by  # One alarm watches every session for silence.
-        self._run_pending: Callable[[], None] | None = None
+        self._dispatcher: JobSource | None = None
 
-    def start(self, run_pending: Callable[[], None]) -> None:
+    def start(self, dispatcher: JobSource) -> None:
         """A worker that has finished runs the dispatcher's loop itself, which saves it a wait."""
-        self._run_pending = run_pending
+        self._dispatcher = dispatcher
 
     def stop(self) -> list[asyncio.Task[None]]:
         """Gives the workers' tasks. Those that have sent MAIL go on until they have an outcome."""
-        self._run_pending = None
+        self._dispatcher = None
         for worker in list(self.workers):
             worker.stop()
         return [worker.task for worker in self.workers]
@@ -87,7 +93,7 @@ class Crew:
             self.pool.promised.discard(site)
         return site
 
-    def next_lane(self, site: Site, now: float) -> Lane | None:
+    def next_lane(self, site: Site, now: float, has_room: Callable[[Lane, float], bool]) -> Lane | None:
         if not site.lanes:
             if not site.workers and len(self.sites) > MANY_LANES and self.sites.get(site.key) is site:
                 del self.sites[site.key]
@@ -97,7 +103,7 @@ class Crew:
         lane, first = site.lanes.next_up(), site.lanes.first()
         # Now and then a lower priority has a turn. It loses that turn if only the connection that is kept
         # for urgent mail is free, or if this attempt is the one probe that the site gets.
-        if lane is not first and (not site.has_room_for(lane, now) or self._attempts.would_probe(first, now)):
+        if lane is not first and (not has_room(lane, now) or self._attempts.would_probe(first, now)):
             return first
         return lane
 
@@ -117,14 +123,11 @@ class Crew:
         if not site.idle and site.key.destination != NOWHERE:
             self.pool.promised.add(site)
 
-    def assign(
-        self, site: Site, lane: Lane, placement: Placement, batch: Batch, terms: Terms, now: float
-    ) -> None:
-        job = self._attempts.begin(lane, placement, batch, terms, now)
-        site.lanes.end_turn(lane)
+    def assign(self, site: Site, job: Job, now: float) -> None:
+        placement = job.placement
         site.busy += 1
         self.pool.stop_waiting(site)
-        if site.lanes.size > 1 or lane.has_work(now):
+        if site.lanes.size > 1 or job.lane.has_work(now):
             self._dirty[site] = None
         self._check_by(now + PATIENCE)
         for worker in reversed(site.idle):
@@ -151,14 +154,30 @@ class Crew:
     def find_job(self, worker: Worker) -> None:
         """Give the worker a job if there is one for it now."""
         site = worker.site
-        if self._run_pending and site.lanes and self._may_stay(worker):
+        if self._dispatcher and site.lanes and self._may_stay(worker):
             # An idle worker comes first, since its last outcome is committed and this one's may not be.
             site.idle.insert(0, worker)
             self._dirty[site] = None
-            self._run_pending()
+            self._dispatcher.run_pending()
             if site.idle and site.idle[0] is worker:
                 del site.idle[0]
         elif site.lanes:  # Its job's end may have made room for another worker.
+            self._wake(site)
+
+    def find_next_job(self, worker: Worker) -> Job | None:
+        """A job for the worker to start on before its present one has ended."""
+        site = worker.site
+        if self._dispatcher and site.lanes.size and self._may_stay(worker):
+            return self._dispatcher.job_to_follow(site, worker.session)
+        return None
+
+    def next_job_began(self, worker: Worker) -> None:
+        site = worker.site
+        site.busy += 1
+        self._check_by(self._clock.now() + PATIENCE)
+        if (
+            site.lanes.size and site.busy < site.cap
+        ):  # Its last success may have earned the site another worker.
             self._wake(site)
 
     def may_idle(self, worker: Worker) -> bool:
@@ -192,7 +211,7 @@ class Crew:
 
     def _may_stay(self, worker: Worker) -> bool:
         site, pool = worker.site, self.pool
-        if not self._run_pending or site.has_too_many(self._clock.now()):
+        if not self._dispatcher or site.has_too_many(self._clock.now()):
             return False
         if site.key.destination == NOWHERE or pool.open < pool.size // 2:
             return True

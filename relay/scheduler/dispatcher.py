@@ -11,12 +11,15 @@ from relay.config.settings import Settings
 from relay.core.blocks import Pick, Stock
 from relay.core.keys import Key, Kind
 from relay.core.model import NEVER
+from relay.delivery.session import Session
 from relay.delivery.target import Router, Target
 from relay.log import log
 from relay.scheduler.agenda import Agenda
+from relay.scheduler.attempts import Attempts
 from relay.scheduler.backlog import MANY_LANES, PAUSE_AFTER_BUG, Backlog
 from relay.scheduler.crew import Crew
 from relay.scheduler.holds import Holds, Terms
+from relay.scheduler.job import Job
 from relay.scheduler.lane import Lane, LaneState
 from relay.scheduler.loader import LANES_A_READ, Loader
 from relay.scheduler.placement import Placement, choices
@@ -44,11 +47,12 @@ class Dispatcher:
         loader: Loader,
         holds: Holds,
         waitlist: Waitlist,
+        attempts: Attempts,
         crew: Crew,
     ) -> None:
         self._settings, self._router, self._clock = settings, router, clock
         self._agenda, self._backlog, self._loader = agenda, backlog, loader
-        self._holds, self._waitlist, self._crew = holds, waitlist, crew
+        self._holds, self._waitlist, self._attempts, self._crew = holds, waitlist, attempts, crew
         self.lookups = Lookups(router, clock, self._routed)
         self._share, self._is_alone = Share(), True
         self._task: asyncio.Task[None] | None = None
@@ -56,7 +60,7 @@ class Dispatcher:
     def start(self, share: Share) -> None:
         self._share, self._is_alone = share, not share.is_shared
         self._task = asyncio.create_task(self._run(), name="dispatcher")
-        self._crew.start(self.run_pending)
+        self._crew.start(self)
 
     def stop(self) -> None:
         if self._task:
@@ -226,18 +230,14 @@ class Dispatcher:
     def _serve(self, site: Site, now: float) -> None:
         """Start one attempt at the site, if it can have one. Starting it marks the site again."""
         crew = self._crew
-        lane = crew.next_lane(site, now)
+        lane = crew.next_lane(site, now, site.has_room_for)
         if lane is None:
             return
         if site.busy >= site.cap and lane is site.lanes.only and not site.stalled:  # Usual under load.
             self._waitlist.call_next(lane, only_across_sites=True)
             return
-        placement = lane.placement
-        if not (lane.window and now <= lane.routed_until and self._holds.is_clear(lane) and self._is_alone):
-            self._review_safely(lane, now)  # Another lane may have used up what this one was waiting for.
-            crew.unmark(site)
-        if placement is None or lane.placement is not placement:
-            crew.mark(site.key)
+        placement = self._confirmed_placement(site, lane, now)
+        if placement is None:
             return
         terms = self._holds.terms(lane, placement, now)
         if not crew.has_room(site, lane, now, probe=bool(terms.outages)):
@@ -247,7 +247,50 @@ class Dispatcher:
         if batch is None:
             self._fetch_more(site, lane, placement, terms, now)
             return
-        crew.assign(site, lane, placement, batch, terms, now)
+        job = self._attempts.begin(lane, placement, batch, terms, now)
+        crew.assign(site, job, now)
+        self._end_turn(site, job, now)
+
+    def job_to_follow(self, site: Site, session: Session) -> Job | None:
+        """The site's next job, if it can go on the session's connection and needs no outcome first."""
+        if self._agenda.lanes:
+            self.run_pending()
+        now = self._clock.now()
+        lane = self._crew.next_lane(site, now, site.may_keep_connection_for)
+        if lane is None or not site.may_keep_connection_for(lane, now):
+            return None
+        placement = self._confirmed_placement(site, lane, now)
+        if placement is None:
+            self._agenda.has_work.set()
+            return None
+        terms, most = self._holds.terms(lane, placement, now), placement.caps.messages_per_connection
+        if (
+            terms.outages
+            or terms.block
+            or not session.is_connected_for(placement.target, placement.source, most)
+        ):
+            return None
+        batch = self._backlog.cut(lane, terms.most_recipients, terms.wanted)
+        if batch is None:
+            return None
+        job = self._attempts.begin(lane, placement, batch, terms, now)
+        self._end_turn(site, job, now)
+        return job
+
+    def _confirmed_placement(self, site: Site, lane: Lane, now: float) -> Placement | None:
+        """None if the lane may no longer send at this site. The site is then marked for its other lanes."""
+        placement = lane.placement
+        if not (lane.window and now <= lane.routed_until and self._holds.is_clear(lane) and self._is_alone):
+            self._review_safely(lane, now)  # Another lane may have used up what this one was waiting for.
+            self._crew.unmark(site)
+        if lane.placement is not placement:
+            self._crew.mark(site.key)
+            return None
+        return placement
+
+    def _end_turn(self, site: Site, job: Job, now: float) -> None:
+        lane, placement, terms = job.lane, job.placement, job.terms
+        site.lanes.end_turn(lane)
         if not placement.target.route:
             lane.routed_until = placement.target.expires
         if self._backlog.crowded and site.lanes.size > 1 and site.lanes.first() is not lane:

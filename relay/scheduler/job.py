@@ -2,6 +2,7 @@
 
 from relay.config.settings import Settings
 from relay.core.model import Recipient
+from relay.delivery.attempt import Attempt
 from relay.scheduler.holds import Terms
 from relay.scheduler.lane import Batch, Lane
 from relay.scheduler.placement import Placement
@@ -9,8 +10,8 @@ from relay.scheduler.placement import Placement
 
 class Job:
     __slots__ = (
-        "batch", "began", "choices", "claimed", "delivered", "holds_probe", "holds_rows", "is_charged",
-        "lane", "owner", "placement", "settings", "terms",
+        "attempt", "batch", "began", "choices", "claimed", "delivered", "holds_probe", "holds_rows",
+        "is_charged", "lane", "owner", "placement", "settings", "terms",
     )  # fmt: skip
 
     def __init__(
@@ -27,6 +28,7 @@ class Job:
         self.choices = lane.choices
         self.settings = settings  # Those that it was made under.
         self.owner = owner  # This relay's token at that time.
+        self.attempt: Attempt | None = None  # Once it is prepared.
         self.claimed: list[Recipient] | None = None  # Once MAIL is on its way: the rows still to be settled.
         self.delivered = 0
         self.holds_rows = True  # They are in no window and not yet claimed, so it must give them back.

@@ -81,8 +81,9 @@ class Scheduler:
         self.crew = Crew(connector, clock, self.agenda, attempts, settings().delivery.connections)
         self._loader = Loader(store, clock, self.backlog, self.agenda)
         self.dispatcher = Dispatcher(
-            settings, router, clock, self.agenda, self.backlog, self._loader, self.holds, waitlist, self.crew
-        )
+            settings, router, clock, self.agenda, self.backlog, self._loader, self.holds, waitlist, attempts,
+            self.crew,
+        )  # fmt: skip
         self.overview = Overview(
             settings, router, clock, self.backlog, self.holds, self.crew, lambda: self.share
         )

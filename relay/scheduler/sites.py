@@ -92,6 +92,10 @@ class Site:
             len(self.workers) - silent < self.cap and len(self.workers) - stalled < int(self.learned) + extra
         )
 
+    def may_keep_connection_for(self, lane: Lane, now: float) -> bool:
+        """Whether a busy worker may go straight on to this lane."""
+        return self.busy < self.cap or self._may_have_the_last(lane, now)
+
     def _may_have_the_last(self, lane: Lane, now: float) -> bool:
         """The last connection is kept for urgent mail. Other mail borrows it only while it plainly flows."""
         if lane.is_urgent or self.cap < _RESERVE_FROM:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from relay.clock import Clock
 from relay.core.model import Recipient
-from relay.delivery.attempt import Result
+from relay.delivery.attempt import Attempt, Result
 from relay.delivery.connector import Connector
 from relay.delivery.session import Session
 from relay.log import log
@@ -21,6 +21,8 @@ class Supervisor(Protocol):
 
     def job_ended(self, worker: "Worker") -> None: ...
     def find_job(self, worker: "Worker") -> None: ...
+    def find_next_job(self, worker: "Worker") -> Job | None: ...
+    def next_job_began(self, worker: "Worker") -> None: ...
     def may_idle(self, worker: "Worker") -> bool: ...
     def must_see_quit(self, worker: "Worker") -> bool: ...
     def set_idle(self, worker: "Worker", *, idle: bool) -> None: ...
@@ -42,6 +44,7 @@ class Worker:
         self.site = site
         self.session = Session(connector, clock, self)
         self.job: Job | None = job
+        self._next_job: Job | None = None  # It is taken just before the final dot of `job`.
         self.jobs = 0
         self.is_sending = self.leaving = self.interrupted = False
         self._stopping = False
@@ -80,6 +83,10 @@ class Worker:
             await self._attempt(job)
             self._end_job()
             self.jobs, idle_time = self.jobs + 1, job.settings.delivery.timeouts.idle
+            if self._next_job:
+                self.job, self._next_job = self._next_job, None
+                crew.next_job_began(self)
+                continue
             crew.find_job(self)
             if self.job is None and self._recorded and not self._recorded.done():
                 await self._recorded  # With nothing to send, it can share the next acceptance's sync.
@@ -100,6 +107,7 @@ class Worker:
             log.bug("delivery.worker_failed", error)
         self.session.abort()
         self._end_job()
+        self.drop_next_attempt()
         self._crew.retire(self)
 
     async def _wait_for_work(self, seconds: float) -> None:
@@ -115,13 +123,14 @@ class Worker:
     async def _attempt(self, job: Job) -> None:
         """Whatever goes wrong, each row is settled or put back."""
         try:
-            attempt = await self._attempts.prepare(job)
+            attempt = job.attempt or await self._attempts.prepare(job)
             if attempt is None or self._stopping:
                 return
             self.is_sending = True
             result = await self.session.deliver(attempt)
         except Exception as error:
             self.session.abort()
+            self.session.drop_next_mail()
             result = self._attempts.own_fault(job, error)
         finally:
             self.is_sending = False
@@ -140,6 +149,15 @@ class Worker:
         if self._recorded and not self._recorded.done():
             await self._attempts.hurried(self._recorded)
         return self.job is not None and await self._attempts.may_send_body(self.job)
+
+    async def next_attempt(self) -> tuple[Attempt, list[Recipient]] | None:
+        job = self._next_job = self._crew.find_next_job(self)
+        return await self._attempts.prepare_early(job) if job else None
+
+    def drop_next_attempt(self) -> None:
+        if job := self._next_job:
+            self._next_job = None
+            self._attempts.end(job)
 
     async def report(self, result: Result) -> None:
         assert self.job

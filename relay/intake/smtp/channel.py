@@ -5,10 +5,8 @@ conversation.py.
 """
 
 import asyncio
-import contextlib
 import ssl
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, ClassVar, Final
 
 from aiosmtpd.smtp import SMTP
@@ -18,6 +16,7 @@ from relay.intake.smtp.tls_failures import log_early_tls, log_tls_failure
 from relay.log import log
 
 _LONGEST_COMMAND: Final = 12_288  # RFC 4954 §4, for AUTH.
+_MOST_UNREAD: Final = 32 * 1024  # With more than this waiting, nothing further is read from the client.
 _REPLIES_A_WRITE: Final = 256
 _GRACE: Final = 2.0  # For a client to read our last words.
 HANDSHAKE: Final = 30.0
@@ -32,7 +31,6 @@ class _NoHooks:
 
 
 class Channel(SMTP):
-    line_length_limit = 16 * 1024  # The stream stops reading once it holds twice this.
     # aiosmtpd clears this table for each connection. Ours is separate, so other servers keep theirs.
     command_size_limits = defaultdict(int)  # noqa: RUF012
     _verbs: ClassVar[list[str]]
@@ -42,6 +40,10 @@ class Channel(SMTP):
         super().__init__(_NoHooks(), hostname=hostname, timeout=idle, loop=loop)
         self.secured = False
         self.has_spoken = False  # The client has shown that it speaks SMTP.
+        self._input = b""
+        self._taken = 0  # How much of the input has been read.
+        self._arrival: asyncio.Future[None] | None = None
+        self._is_reading_paused = self._at_end = False
         self._replies: list[str] = []
         self._deadline = 0.0
         self._in_handshake = False
@@ -69,6 +71,8 @@ class Channel(SMTP):
         while self.transport is not None:
             try:
                 try:
+                    if self._taken == len(self._input):
+                        await self._more_input()
                     if (line := self._buffered_command()) is None:
                         line = await self._next_command()
                     verb, _, argument = (line or b"").partition(b" ")
@@ -79,33 +83,32 @@ class Channel(SMTP):
                         await self._refuse_line(line)
                 except Refused as refusal:
                     await self.reply(self.refused(refusal))
-            except (asyncio.IncompleteReadError, ConnectionError, ssl.SSLError, TimeoutError):
+            except (ConnectionError, ssl.SSLError, TimeoutError):
                 self.hang_up()
             except Exception as error:  # We no longer know where in the dialogue we are, so it ends.
                 log.bug("intake.failed", error)
                 self.hang_up("421 4.3.0 An error in the relay; try again later")
 
     def _buffered_command(self) -> bytes | None:
-        """A pipelined command has arrived already, and taking it here costs half of what the stream asks."""
-        reader: Any = self._reader
-        end = reader._buffer.find(b"\n", 0, _LONGEST_COMMAND)
-        if end < 0 or reader._paused:
+        start = self._taken
+        end = self._input.find(b"\n", start, start + _LONGEST_COMMAND + 2)
+        if end < 0:
             return None
-        line = bytes(reader._buffer[:end])
-        del reader._buffer[: end + 1]
-        return line.rstrip(b"\r")
+        self._taken = end + 1
+        return self._input[start:end].rstrip(b"\r")
 
     async def _next_command(self) -> bytes | None:
         """None for a line that is too long, which is read to its end and dropped."""
-        fits = True
-        while True:
-            try:
-                line = (await self._reader.readuntil()).rstrip(b"\r\n")
-            except asyncio.LimitOverrunError as error:
-                fits = False
-                await self._reader.read(error.consumed)
-            else:
-                return line if fits and len(line) <= _LONGEST_COMMAND else None
+        while (line := self._buffered_command()) is None and len(
+            self._input
+        ) - self._taken <= _LONGEST_COMMAND + 1:
+            await self._more_input()
+        if line is None:
+            while (end := self._input.find(b"\n", self._taken)) < 0:
+                self._taken = len(self._input)
+                await self._more_input()
+            self._taken = end + 1
+        return line
 
     async def _refuse_line(self, line: bytes | None) -> None:
         if line is None:
@@ -129,7 +132,7 @@ class Channel(SMTP):
         """Replies to pipelined commands go out together (RFC 2920 §3.2)."""
         self._replies.append(text)
         many = len(self._replies) >= _REPLIES_A_WRITE
-        if many or b"\n" not in self._reader._buffer:  # type: ignore[attr-defined]
+        if many or self._input.find(b"\n", self._taken) < 0:
             self.flush()
             if many:
                 await asyncio.sleep(0)
@@ -162,27 +165,49 @@ class Channel(SMTP):
         if (now := self.loop.time()) > deadline:
             self._time_out()
         self._deadline = min(now + self._timeout_duration, deadline)
-        chunk = await self._reader.read(most)
-        if not chunk or self.transport is None:
-            raise asyncio.IncompleteReadError(chunk, None)
+        while self._taken == len(self._input):
+            await self._more_input()
+        if self.transport is None:
+            raise ConnectionAbortedError
+        start = self._taken
+        chunk, self._taken = self._input[start : start + most], start + most
+        if self._taken >= len(self._input):
+            self._input, self._taken = b"", 0
         return chunk
 
     async def read_line(self) -> str:
-        try:
-            return (await self._reader.readuntil()).rstrip(b"\r\n").decode(errors="replace")
-        except asyncio.LimitOverrunError:
-            raise ConnectionAbortedError from None
+        if (line := await self._next_command()) is None:
+            raise ConnectionAbortedError
+        return line.decode(errors="replace")
 
-    @contextlib.contextmanager
-    def reading_paused(self) -> Iterator[None]:
-        """What the client sends meanwhile waits in the kernel, and TCP slows the client down."""
+    def data_received(self, data: bytes) -> None:
+        """The bytes are kept as they come. The stream that aiosmtpd would put them in copies them twice."""
+        self._input, self._taken = self._input[self._taken :] + data, 0
+        if len(self._input) > _MOST_UNREAD:
+            self.pause_reading()
+        self._wake()
+
+    def pause_reading(self) -> None:
+        """Until more is needed, what the client sends waits in the kernel, and TCP slows the client down."""
         transport: Any = self.transport
-        was_reading = transport.is_reading()
-        if was_reading:
+        if transport and not (self._is_reading_paused or transport.is_closing()):
+            self._is_reading_paused = True
             transport.pause_reading()
-        yield
-        if was_reading and not transport.is_closing():
+
+    def _more_input(self) -> asyncio.Future[None]:
+        """Done when more has come, or when the client has ended its side."""
+        transport: Any = self.transport
+        if self._at_end or transport is None:
+            raise ConnectionAbortedError
+        self._arrival = arrival = self.loop.create_future()
+        if self._is_reading_paused and not transport.is_closing():
+            self._is_reading_paused = False
             transport.resume_reading()
+        return arrival
+
+    def _wake(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
 
     def _limit_tls_read_ahead(self) -> None:
         """A TLS transport goes on reading into a buffer of its own while it is paused."""
@@ -190,13 +215,13 @@ class Channel(SMTP):
             set_limits(_TLS_READ_AHEAD)
 
     def unread(self, data: bytes) -> None:
-        self._reader._buffer[:0] = data  # type: ignore[attr-defined]
+        self._input, self._taken = data + self._input[self._taken :], 0
 
     async def start_tls(self, context: ssl.SSLContext, go_ahead: str) -> None:
         plain: Any = self.transport
         self.flush(go_ahead)
         # RFC 3207 §4.2: what came before the handshake must not be taken for commands inside it.
-        self._reader._buffer.clear()  # type: ignore[attr-defined]
+        self._input, self._taken, self._is_reading_paused = b"", 0, False
         self._over_ssl = self.secured = True
         self.transport, self._in_handshake, secure = None, True, None
         try:
@@ -211,15 +236,15 @@ class Channel(SMTP):
                 plain.abort()
                 self.connection_lost(None)
         if secure and self._smtp_methods:
-            self.transport = self._reader._transport = self._writer._transport = secure  # type: ignore[attr-defined]
-            self._reader._paused = False  # type: ignore[attr-defined]
+            self.transport = self._writer._transport = secure  # type: ignore[attr-defined]
             self._limit_tls_read_ahead()
 
     # The connection's life.
 
     def eof_received(self) -> bool:
         """A client that half-closes after its last command still gets its replies, unless TLS forbids it."""
-        self._reader.feed_eof()
+        self._at_end = True
+        self._wake()
         return not self.secured
 
     def connection_lost(self, error: Exception | None) -> None:

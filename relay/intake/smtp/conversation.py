@@ -248,8 +248,8 @@ class Conversation(Channel):
                 await self._spill(draft)
 
     async def _spill(self, draft: Draft) -> None:
-        with self.reading_paused():
-            await draft.spill()
+        self.pause_reading()
+        await draft.spill()
 
     def _give_up_past(self, size: int) -> None:
         """Clients hear a refusal only once they have sent it all, so we read on, but not for ever."""
