@@ -11,7 +11,7 @@ from relay.core.refused import Refused
 from relay.intake.budget import MemoryBudget
 from relay.log import log
 from relay.store.bodies import LARGEST_INLINE
-from relay.store.files import BodyFiles, remove
+from relay.store.files import BodyFiles, Checksum, remove
 
 _BLOCK: Final = 1024 * 1024
 _OWN_SHARE: Final = 32 * 1024  # A draft may hold this much even when the budget is spent.
@@ -35,8 +35,8 @@ class Draft:
     """
 
     __slots__ = (
-        "_body_size", "_budget", "_eight_bit", "_files", "_head", "_held", "_limits", "_path",
-        "_pieces", "_refusal", "_scratch", "reader", "size",
+        "_body_size", "_budget", "_checksum", "_eight_bit", "_files", "_head", "_held", "_limits",
+        "_path", "_pieces", "_refusal", "_scratch", "reader", "size",
     )  # fmt: skip
 
     def __init__(self, files: BodyFiles, limits: Limits, budget: MemoryBudget, *, stuffed: bool) -> None:
@@ -47,6 +47,7 @@ class Draft:
         self.size = -2  # The reader starts with a line break of its own.
         self._head: bytes | None = None
         self._path = self._scratch = ""
+        self._checksum: Checksum | None = None  # Of the file at `_path`.
         self._body_size = 0
         self._eight_bit = False
         self._refusal: Refused | None = None
@@ -101,7 +102,8 @@ class Draft:
         assert self._head is not None
         body, path, self._path = b"".join(self._take()), self._path, ""
         traits = traits_of(eight_bit=self._eight_bit or not body.isascii(), long_lines=self.reader.long_lines)
-        return Content(self._head, body, path, self._body_size + len(body), traits)
+        checksum = self._checksum.value if self._checksum else 0
+        return Content(self._head, body, path, self._body_size + len(body), traits, checksum)
 
     def discard(self) -> None:
         self._take()
@@ -161,8 +163,9 @@ class Draft:
     async def _write_body(self) -> None:
         self._body_size += self._held
         self._eight_bit = self._eight_bit or not all(piece.isascii() for piece in self._pieces)
-        self._path = self._path or self._files.create()
-        await self._append(self._path, self._take())
+        if not self._path:
+            self._path, self._checksum = self._files.create(), Checksum()
+        await self._append(self._path, self._take(), self._checksum)
 
     async def _write_scratch(self, pieces: list[bytes]) -> None:
         self._scratch = self._scratch or self._files.create()
@@ -179,6 +182,6 @@ class Draft:
             for piece in (data, *self._take()):
                 self._hold(piece)
 
-    async def _append(self, path: str, pieces: list[bytes]) -> None:
+    async def _append(self, path: str, pieces: list[bytes], checksum: Checksum | None = None) -> None:
         with self._budget.writing(sum(map(len, pieces))):
-            await self._files.append(path, pieces)
+            await self._files.append(path, pieces, checksum)

@@ -5,14 +5,16 @@ import contextlib
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Final
 
+import msgspec
 from xxhash import xxh3_64
 
+from relay.caching import Recent
 from relay.core.model import Content
 from relay.store.database import MissingBody
 
@@ -20,6 +22,7 @@ _WRITERS: Final = 3
 _MOST_UNSYNCED: Final = 8 << 20
 # Each block takes the interpreter lock from the loop twice, so few are best.
 _HASHED_AT_ONCE: Final = 2 << 20
+_FRESH_FOR: Final = 60.0  # So soon after a write, reading the file would only read the kernel's cache.
 
 
 def sync_paths(*paths: str | Path) -> None:
@@ -37,21 +40,37 @@ def remove(*paths: str) -> None:
             os.unlink(path)
 
 
-def _append(path: str, pieces: list[bytes]) -> None:
+class Checksum:
+    """Of a file, taken piece by piece."""
+
+    def __init__(self) -> None:
+        self._digest = xxh3_64()
+        self.add = self._digest.update
+
+    @property
+    def value(self) -> int:
+        """Never zero, which stands for a body that was stored without one. It fits a signed 64-bit column."""
+        return self._digest.intdigest() >> 1 or 1
+
+
+def _append(path: str, pieces: list[bytes], checksum: Checksum | None) -> None:
     """It creates nothing, since the message may have been discarded meanwhile."""
     with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
         before = file.seek(0, os.SEEK_END)
         file.writelines(pieces)
         if file.tell() // _MOST_UNSYNCED > before // _MOST_UNSYNCED:
             os.fsync(file.fileno())
+    if checksum:
+        for piece in pieces:
+            checksum.add(piece)
 
 
-def _checksum(path: str) -> int:
-    digest = xxh3_64()
+def _checksum_of(path: str) -> int:
+    checksum = Checksum()
     with open(path, "rb", buffering=0) as file:
         while block := file.read(_HASHED_AT_ONCE):
-            digest.update(block)
-    return digest.intdigest() >> 1 or 1
+            checksum.add(block)
+    return checksum.value
 
 
 class BodyFiles:
@@ -59,6 +78,7 @@ class BodyFiles:
         self.folder = folder
         # Few threads, each with little unsynced, so that small mail's syncs never queue behind gigabytes.
         self._writers = ThreadPoolExecutor(_WRITERS, "bodies")
+        self._written_at = Recent[str, float](1000)  # By path, until the file is first used.
 
     def new_path(self) -> str:
         return f"{self.folder}/{secrets.token_hex(12)}"
@@ -67,20 +87,22 @@ class BodyFiles:
         os.close(os.open(path := self.new_path(), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         return path
 
-    async def append(self, path: str, pieces: list[bytes]) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._writers, _append, path, pieces)
+    async def append(self, path: str, pieces: list[bytes], checksum: Checksum | None = None) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._writers, _append, path, pieces, checksum)
 
     async def keep(self, content: Content) -> None:
-        """Make a newly written body durable, and note its checksum."""
-        run = partial(asyncio.get_running_loop().run_in_executor, self._writers)
-        content.file_checksum, _ = await asyncio.gather(
-            run(_checksum, content.path), self._save(content.path)
-        )
+        """Make a newly written body durable."""
+        content.file_checksum = content.file_checksum or await asyncio.to_thread(_checksum_of, content.path)
+        self._written_at.put(content.path, os.stat(content.path).st_mtime)
+        await self._save(content.path)
 
     async def verify(self, content: Content) -> None:
         """Call this before each use of a file: it may change at any time. Raises MissingBody or OSError."""
+        written_at = self._written_at.pop(content.path, 0.0)
+        if time.time() < written_at + _FRESH_FOR and os.stat(content.path).st_mtime == written_at:
+            return
         if content.file_checksum and content.file_checksum != await asyncio.to_thread(
-            _checksum, content.path
+            _checksum_of, content.path
         ):
             raise MissingBody(f"the body file {content.path} is damaged: it does not match its checksum")
 
@@ -102,7 +124,7 @@ class BodyFiles:
         if not content.path:
             return content
         await self.verify(content)
-        copied = Content(content.head, b"", self.new_path(), content.body_size, content.traits)
+        copied = msgspec.structs.replace(content, path=self.new_path())
         await asyncio.to_thread(shutil.copy, content.path, copied.path)
         await self.keep(copied)
         return copied
