@@ -11,11 +11,11 @@ from relay.admin.operations.results import Destination, Lifted, Overridden, Rest
 from relay.cli import output
 from relay.cli.link import Link
 from relay.cli.listing import PAGE, print_pages
-from relay.cli.options import DURATION, RATE, limit_option, most_shown
+from relay.cli.options import RATE, WHEN, limit_option, most_shown
 from relay.cli.output import counted
 
 _lasting = click.option(
-    "--for", "duration", type=DURATION, help="How long, like 2h. Default: until `resume`."
+    "--for", "duration", type=WHEN, help="How long, like 2h, or until what date. Default: until `resume`."
 )
 
 
@@ -49,6 +49,13 @@ def print_destinations(found: Sequence[Destination], now: str) -> None:
     def detail(one: Destination) -> str:
         parts = [_restraint(restraint, now) for restraint in one.restraints]
         parts += [f"Used {quota.used:,} of {quota.rate}." for quota in one.quotas]
+        parts += [
+            f"{pause.recipients:,} wait for the pause of {pause.mail_class or 'all'} mail"
+            f" to {_name(pause.destination)}."
+            for pause in one.paused_elsewhere
+        ]
+        if one.overlaps:
+            parts.append("Its mail is also counted where it goes.")
         if one.domains and one.domains != [one.destination] and one.destination != "*":
             parts.append(f"Mail for {', '.join(one.domains)}.")
         return " ".join(parts)
@@ -70,7 +77,8 @@ def _restraint(one: Restraint, now: str) -> str:
     match one.kind:
         case "paused":
             what = f"Class {one.mail_class} paused" if one.mail_class else "Paused"
-            return f"{what} by an operator{ends and f'; resumes {ends}'}."
+            instead = one.fallback and f"; its mail goes by {one.fallback}"
+            return f"{what} by an operator{instead}{ends and f'; resumes {ends}'}."
         case "limited":
             return f"Limited to {one.rate} by an operator{ends and f'; ends {ends}'}."
         case "over_quota":
@@ -94,10 +102,13 @@ def _whose(one: Restraint) -> str:
 @destinations.command()
 @click.argument("destination")
 @click.option("--class", "mail_class", help="Only this class.")
+@click.option("--no-fallback", is_flag=True, help="Keep its mail waiting even if it has a fallback route.")
 @_lasting
-def pause(destination: str, mail_class: str | None, duration: str | None) -> None:
-    """Send nothing to a destination. Its mail still expires."""
-    request = Pause(destination=destination, mail_class=mail_class, duration=duration)
+def pause(destination: str, mail_class: str | None, no_fallback: bool, duration: str | None) -> None:
+    """Send nothing to a destination. Its mail goes by its fallback route, or waits and still expires."""
+    request = Pause(
+        destination=destination, mail_class=mail_class, duration=duration, fallback=not no_fallback
+    )
     done = Link(may_create=True).call(catalog.PAUSE, request)
     output.report(done, f"Paused {mail_class or 'all'} mail to {_name(done.destination)} {_terms(done)}")
 
@@ -148,4 +159,6 @@ def _name(destination: str) -> str:
 
 def _terms(done: Overridden) -> str:
     until = f"until {output.local(done.until)}" if done.until else "until it is resumed"
+    if done.fallback:
+        return f"{until}. Its mail goes by {done.fallback} meanwhile; to keep it waiting, add --no-fallback."
     return f"{until}. Waiting for it now: {counted(done.queued, 'recipient')}."

@@ -20,7 +20,7 @@ from relay.admin.operations.sheets import as_csv, as_utf8, read_batches
 from relay.cli import output
 from relay.cli.link import Link
 from relay.cli.listing import PAGE, print_pages
-from relay.cli.options import DURATION, limit_option, most_shown, one_of
+from relay.cli.options import WHEN, limit_option, most_shown, one_of
 from relay.cli.output import counted
 from relay.core.suppression.rules import Listing
 
@@ -45,7 +45,9 @@ def list_entries(search: str, limit: int | None) -> None:
     )
 
 
-def _print_entries(entries: Sequence[Suppression], _: Suppressions) -> None:
+def _print_entries(entries: Sequence[Suppression], page: Suppressions) -> None:
+    if not page.enabled:
+        output.note("suppression.enabled is false, so these entries stop nothing.")
     output.table(
         ("Address", "Reason", "Listed", "Expires", "For mail from", "Detail"),
         [
@@ -61,7 +63,9 @@ def _print_entries(entries: Sequence[Suppression], _: Suppressions) -> None:
 
 @suppressions.command()
 @click.argument("addresses", nargs=-1, required=True, metavar="ADDRESS...")
-@click.option("--for", "duration", type=DURATION, help="How long, like 30d. Default: until it is removed.")
+@click.option(
+    "--for", "duration", type=WHEN, help="How long, like 30d, or until what date. Default: for good."
+)
 @click.option(
     "--reason",
     type=one_of(Listing),
@@ -77,7 +81,7 @@ def add(addresses: tuple[str, ...], duration: str | None, reason: str, note: str
     ]
     done = Link(may_create=True).call(catalog.SUPPRESS, AddSuppressions(entries=entries))
     who = addresses[0] if len(addresses) == 1 else counted(done.count, "address", "addresses")
-    text = f"Suppressed {who} {f'for {duration}' if duration else 'until removed'}."
+    text = f"Suppressed {who} until {output.local(done.expires) if done.expires else 'removed'}."
     if done.listed_for_longer:
         text += f" Kept {counted(done.listed_for_longer, 'entry', 'entries')} that will last longer."
     output.report(done, text)
@@ -85,12 +89,17 @@ def add(addresses: tuple[str, ...], duration: str | None, reason: str, note: str
 
 @suppressions.command()
 @click.argument("addresses", nargs=-1, required=True, metavar="ADDRESS...")
-def remove(addresses: tuple[str, ...]) -> None:
-    """Let addresses have mail again, and forget their bounces."""
-    link, unlisted = Link(), []
+@click.option("--reason", type=one_of(Listing), help="Only the entries with this reason. Default: all.")
+@click.option("--sender-domain", help="Only the complaint or unsubscribe about this sender.")
+def remove(addresses: tuple[str, ...], reason: str | None, sender_domain: str | None) -> None:
+    """Let addresses have mail again, and forget their bounces, complaints and unsubscribes."""
+    link, unlisted, listing = Link(), [], Listing(reason) if reason else None
     for address in addresses:
         try:
-            done = link.call(catalog.UNSUPPRESS, RemoveSuppression(address=address))
+            done = link.call(
+                catalog.UNSUPPRESS,
+                RemoveSuppression(address=address, reason=listing, sender_domain=sender_domain),
+            )
         except Problem as problem:
             if problem.status != 404:
                 raise
@@ -101,6 +110,8 @@ def remove(addresses: tuple[str, ...]) -> None:
                 if done.still_listed_as
                 else "can have mail again"
             )
+            if done.still_listed_for:
+                state = f"is still listed for {', '.join(done.still_listed_for)}"
             output.report({"address": address} | msgspec.to_builtins(done), f"{address} {state}.")
     if unlisted:
         raise click.ClickException(output.printable("; ".join(unlisted)))
@@ -125,7 +136,9 @@ def import_file(file: BinaryIO, encoding: str, reason: str | None) -> None:
     link, done = Link(may_create=True), Imported(0, [])
     for entries, bad_lines in read_batches(data, time.time(), Listing(reason) if reason else None):
         if entries:
-            done.imported += link.call(catalog.SUPPRESS, AddSuppressions(entries=entries)).count
+            added = link.call(catalog.SUPPRESS, AddSuppressions(entries=entries))
+            done.imported += added.count - added.already_listed
+            done.already_listed += added.already_listed
         done.bad_lines += bad_lines
         done.left_out += len(bad_lines)
         output.progress("")
@@ -133,8 +146,9 @@ def import_file(file: BinaryIO, encoding: str, reason: str | None) -> None:
             click.echo(output.printable(f"Line {bad.line}: {bad.problem}"), err=True)
         output.progress(f"{done.imported:,} imported")
     output.progress("")
+    repeats = f"; {done.already_listed:,} already listed" if done.already_listed else ""
     left_out = f"; left out {counted(len(done.bad_lines), 'line')}" if done.bad_lines else ""
-    output.report(done, f"Imported {counted(done.imported, 'address', 'addresses')}{left_out}.")
+    output.report(done, f"Imported {counted(done.imported, 'address', 'addresses')}{repeats}{left_out}.")
     if done.bad_lines:
         raise click.exceptions.Exit(1)
 

@@ -66,7 +66,7 @@ class Controls:
         self,
         destination: str,
         mail_class: str | None = None,
-        wanted: Callable[[Why, Block | None], bool] = lambda why, block: True,
+        wanted: Callable[[Why, Key, Block | None], bool] = lambda why, key, block: True,
     ) -> Lifted:
         """End the overrides that bear this name and, unless a class is named, the relay's own blocks."""
         if self._store.ownership.shared:
@@ -79,9 +79,9 @@ class Controls:
                 for override in self._overrides.values()
                 if override.destination == destination
                 and mail_class in (None, override.mail_class)
-                and wanted(Why.LIMITED if override.rate else Why.PAUSED, None)
+                and wanted(Why.LIMITED if override.rate else Why.PAUSED, override.key, None)
             ],
-            [block for block in blocks if wanted(why_of(block, now), block)],
+            [block for block in blocks if wanted(why_of(block, now), block.key, block)],
         )
         for override in lifted.overrides:
             self._tell_of_end(override, change)

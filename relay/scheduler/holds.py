@@ -68,7 +68,7 @@ class Holds:
                 return placement
             if all(wait.key != other.key for other in waits):
                 waits += (wait,)
-            if not _diverts(wait):
+            if not _diverts(wait) or ((pause := self.overrides.get(wait.key)) and not pause.fallback):
                 break
             if wait.why is Why.REFUSING:  # Asking again from another address would look like spam.
                 site_to_skip = placement.target.site

@@ -19,6 +19,7 @@ class Override(msgspec.Struct, frozen=True):
     mail_class: str = ""  # A pause may be for one class.
     rate: str = ""  # With a rate it is a limit; without, a pause.
     until: float = NEVER
+    fallback: bool = True  # Whether the mail that a pause stops may go by a fallback route.
 
     @property
     def key(self) -> Key:
@@ -35,11 +36,13 @@ def stored_overrides(notes: Mapping[str, str]) -> dict[Key, Override]:
 
 class Overrides(dict[Key, Override]):
     def pause_of(self, lane: LaneKey, target: Target | None) -> Override | None:
-        for destination in _names(lane, target) if self else ():
-            for mail_class in ("", lane.mail_class):
-                if found := self.get(Key(Kind.PAUSE, destination, "", mail_class)):
-                    return found
-        return None
+        """Of several, one that allows no fallback."""
+        pauses = (
+            self.get(Key(Kind.PAUSE, destination, "", mail_class))
+            for destination in (_names(lane, target) if self else ())
+            for mail_class in ("", lane.mail_class)
+        )
+        return min(filter(None, pauses), key=lambda pause: pause.fallback, default=None)
 
     def limits_on(self, lane: LaneKey, target: Target) -> Iterator[Cap]:
         for destination in _names(lane, target):

@@ -49,7 +49,9 @@ class QuotaUse(NamedTuple):
 
 class DestinationView(msgspec.Struct):
     name: str
-    queued: int = 0
+    classes: dict[str, int] = {}  # How much of each is waiting.
+    overlaps: bool = False  # Some of its mail is also counted at the site that it goes to.
+    paused_elsewhere: dict[Override, int] = {}  # How much of its mail each pause under another name stops.
     domains: list[str] = []  # Those with the most mail waiting.
     connections: int = 0
     most_connections: int = 0
@@ -103,9 +105,22 @@ class Overview:
         waiting = await self._share().count_unfinished()
         return Load(self._backlog.total if waiting is None else waiting, self._crew.pool.open)
 
-    async def queued_for(self, destination: str) -> int:
+    async def queued_for(self, destination: str, mail_class: str = "") -> int:
         view = await self._view(None)
-        return sum([lane.count async for lane in _lanes(view) if destination in self._names(view, lane)])
+        return sum([lane.count async for lane in self._lanes_for(view, destination, mail_class)])
+
+    async def fallback_of(self, destination: str, mail_class: str = "") -> str:
+        """Where a pause of this destination would send its mail instead, if anywhere."""
+        if route := self._router().routes.get(route_named_by(destination) or ""):
+            return route_site(route.fallback) if route.fallback else ""
+        view = await self._view(None)
+        if destination == EVERYWHERE or not any(one.fallback for one in self._settings().routes):
+            return ""
+        async for lane in self._lanes_for(view, destination, mail_class):
+            for placement in self._choices(view, lane):
+                if destination not in (lane.key.domain, *placement.target.names):
+                    return placement.target.site
+        return ""
 
     async def domains(self) -> set[str]:
         """Those that have had mail lately."""
@@ -193,21 +208,32 @@ class Overview:
             slow[one.site].append(one)
         troubled = {*blocks, *slow, *(override.destination for override in holds.overrides.values())}
 
-        queued, domains = Counter[str](), defaultdict[str, Counter[str]](Counter)
+        classes, domains = defaultdict[str, Counter[str]](Counter), defaultdict[str, Counter[str]](Counter)
+        paused, overlapping = defaultdict[str, Counter[Override]](Counter), set[str]()
+        # A name that is listed only for its pause of one class counts only the mail of that class.
+        covered = {(name, "") for name in (*blocks, *slow)}
+        covered.update((one.destination, one.mail_class) for one in holds.overrides.values())
         full: dict[Key, float] = {}
         has_quotas = any(one.budget.quotas for one in holds.limits.values())
         async for lane in _lanes(view):
-            names = {
-                self._site_of(view, lane) or lane.key.domain,
-                *troubled.intersection(self._names(view, lane)),
+            site, mail_class = self._site_of(view, lane) or lane.key.domain, lane.key.mail_class
+            others = {
+                name
+                for name in self._names(view, lane) - {site}
+                if covered & {(name, ""), (name, mail_class)}
             }
-            for name in names:
-                queued[name] += lane.count
+            overlapping |= others
+            for name in (site, *others):
+                classes[name][mail_class] += lane.count
                 domains[name][lane.key.domain] += lane.count
+            for wait in self._waits_of(view, lane)[:1] if others else ():
+                if wait.why is Why.PAUSED and wait.key.destination != site:
+                    paused[site][holds.overrides[wait.key]] += lane.count
             for wait in self._waits_of(view, lane) if has_quotas else ():
                 if wait.why is Why.OVER_QUOTA:
                     full[wait.key] = wait.until
         troubled.update(key.destination for key in full)
+        queued = Counter({name: own.total() for name, own in classes.items()})
 
         sites = {key.destination for key in self._crew.sites}
         routes = (route_site(route.name) for route in self._settings().routes if route.hosts)
@@ -218,8 +244,12 @@ class Overview:
             listed = {name for name in listed if search in " ".join([name.lower(), *domains.get(name, ())])}
         page = sorted(listed, key=lambda name: (name not in troubled, -queued[name], name))[start:][:limit]
         views = {
-            name: DestinationView(name, queued[name], blocks=blocks[name], slow=slow[name]) for name in page
-        }
+            name: DestinationView(
+                name, dict(classes[name].most_common()), name in overlapping, paused[name],
+                blocks=blocks[name], slow=slow[name],
+            )
+            for name in page
+        }  # fmt: skip
         for name, shown in views.items():
             shown.domains = [one for one, count in domains[name].most_common(_DOMAINS_SHOWN) if count]
         self._fill_in(views, holds, full, now)
@@ -244,6 +274,11 @@ class Overview:
 
     async def _view(self, lanes: Iterable[str] | None) -> View:
         return await self._share().view(lanes) or self._own
+
+    async def _lanes_for(self, view: View, destination: str, mail_class: str) -> AsyncIterator[Lane]:
+        async for lane in _lanes(view):
+            if mail_class in ("", lane.key.mail_class) and destination in self._names(view, lane):
+                yield lane
 
     def _slow_by_job(self) -> list[tuple[list[Recipient], SlowConnection]]:
         return [

@@ -166,12 +166,12 @@ class Store:
             await self.files.locate(content)
         return content
 
-    async def suppress(self, entries: Sequence[Suppressed]) -> int:
-        """List addresses on an admin's word, and say how many were already listed for longer."""
+    async def suppress(self, entries: Sequence[Suppressed]) -> suppressions.Added:
+        """List addresses on an admin's word."""
         addresses = [entry.address for entry in entries]
         self.listed.add(addresses)
 
-        def add(db: Database) -> int:
+        def add(db: Database) -> suppressions.Added:
             self.ownership.announce(db, Topic.LISTED, addresses)
             return suppressions.add(db, entries)
 

@@ -1,11 +1,11 @@
 """The suppression list, and a filter that keeps nearly all look-ups away from it."""
 
 from collections.abc import Iterable, Sequence
-from typing import Final
+from typing import Final, NamedTuple
 
 import msgspec
 
-from relay.core.address import domain_of
+from relay.core.address import domain_of, with_a_labels
 from relay.core.model import NEVER
 from relay.core.suppression.rules import (
     WHOLE_DOMAIN,
@@ -18,6 +18,7 @@ from relay.core.suppression.rules import (
 )
 from relay.core.units import format_time
 from relay.store.change import EventRow
+from relay.store.conditions import Conditions
 from relay.store.database import Columns, Database
 
 _COLUMNS: Final = Columns(
@@ -76,14 +77,17 @@ def page(
     db: Database, now: float, after: Sequence[str], limit: int, containing: str = ""
 ) -> list[Suppressed]:
     """Entries in force, in order of address, reason and sender domain, after those three values."""
-    return db.select(
-        Suppressed,
-        _COLUMNS.names,
-        """suppressions WHERE (address, reason, sender_domain) > (?, ?, ?) AND expires > ?
-           AND (? = '' OR replace(address, ?, '') <> address)
-           ORDER BY address, reason, sender_domain LIMIT ?""",
-        [*(after or ("", "", "")), now, containing, containing.lower(), limit],
-    )
+    where = Conditions(db)
+    where.add("(address, reason, sender_domain) > (?, ?, ?) AND expires > ?", *(after or ("", "", "")), now)
+    if containing:
+        # The entry of a whole domain bears on each address there.
+        local, _, domain = containing.rpartition("@")
+        either = Conditions(db)
+        either.like("address", f"*{containing}*")
+        either.equal("address", with_a_labels(WHOLE_DOMAIN + domain).lower() if local else None)
+        where.any_of(either)
+    rest = f"suppressions WHERE {where} ORDER BY address, reason, sender_domain LIMIT ?"
+    return db.select(Suppressed, _COLUMNS.names, rest, [*where.values, limit])
 
 
 def _key(entry: Suppressed | Evidence) -> tuple[str, str, str]:
@@ -96,14 +100,24 @@ def is_in_force(db: Database, evidence: Evidence) -> bool:
     return any(_key(entry) == _key(evidence) and entry.expires > evidence.time for entry in entries)
 
 
-def add(db: Database, entries: Sequence[Suppressed]) -> int:
-    """Never shortens an entry. Says how many of the new ones gave way to one that lasts longer."""
+class Added(NamedTuple):
+    """How many of the new entries met one that lasts at least as long, and one that lasts longer."""
+
+    already_listed: int
+    listed_for_longer: int
+
+
+def add(db: Database, entries: Sequence[Suppressed]) -> Added:
+    """Never shortens an entry."""
     db.take_turns("suppressions")
     known = {_key(entry): entry for entry in _named(db, {entry.address for entry in entries})}
+    repeats = 0
     for entry in entries:
-        known[_key(entry)] = stronger(known.get(_key(entry)), entry)
+        old = known.get(_key(entry))
+        repeats += old is not None and old.expires >= entry.expires
+        known[_key(entry)] = stronger(old, entry)
     put(db, [known[_key(entry)] for entry in entries])
-    return sum(known[_key(entry)].expires > entry.expires for entry in entries)
+    return Added(repeats, sum(known[_key(entry)].expires > entry.expires for entry in entries))
 
 
 def put(db: Database, entries: Iterable[Suppressed]) -> None:
@@ -117,12 +131,20 @@ def put(db: Database, entries: Iterable[Suppressed]) -> None:
     )
 
 
-def remove(db: Database, address: str, now: float) -> int:
-    """Forget all about the address, and say how many entries were in force."""
+def remove(
+    db: Database, address: str, now: float, reason: str | None = None, sender_domain: str | None = None
+) -> int:
+    """Forget the address's entries, or those with these values, and say how many were in force."""
     db.take_turns("suppressions")
-    entries = _named(db, [address.lower()])
-    db.execute("DELETE FROM suppressions WHERE address = ?", [address.lower()])
-    return sum(entry.expires > now for entry in entries)
+    where = Conditions(db)
+    where.equal("address", address.lower())
+    where.equal("reason", reason)
+    where.equal("sender_domain", sender_domain)
+    in_force: int = db.value(
+        f"SELECT count(*) FROM suppressions WHERE {where} AND expires > ?", [*where.values, now]
+    )
+    db.execute(f"DELETE FROM suppressions WHERE {where}", where.values)
+    return in_force
 
 
 def clear_counts(db: Database, addresses: Sequence[str]) -> None:

@@ -65,7 +65,7 @@ def test_suppressions_are_imported_paged_exported_and_removed(api):
         "b/o+x@example.net",
     ]
     assert second["cursor"] is None
-    assert b"ana@example.net,manual,,,'=1+1\r\n" in api.request("GET", "/v1/suppressions/export").body
+    assert b"ana@example.net,manual,,,'=1+1,20" in api.request("GET", "/v1/suppressions/export").body
     statuses = [api.request("DELETE", "/v1/suppressions/b%2Fo+x@example.net").status for _ in range(2)]
     assert statuses == [200, 404]
     assert api.request("GET", "/v1/suppressions?cursor=x").status == 422

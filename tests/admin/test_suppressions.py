@@ -22,7 +22,7 @@ def test_the_longer_entry_stays_with_its_note(start_relay, engine):
     api = api_of(start_relay(**engine))
     api.post("/v1/suppressions", entries=[{"address": ANA, "detail": "Erased"}])
     shorter = {"address": ANA, "expires": "1d", "detail": "Away"}
-    assert api.post("/v1/suppressions", entries=[shorter]) == {"count": 1, "listed_for_longer": 1}
+    assert api.post("/v1/suppressions", entries=[shorter])["listed_for_longer"] == 1
     rows = f"{ANA},,\nbo@example.net,,Left\nbo@example.net,2999-01-01,Away\ncy@example.net,2999-01-01,Ill\n"
     upload(api, f"address,expires,note\n{rows}cy@example.net,,\n".encode())
     assert listed(api, "expires", "detail") == [(None, "Erased"), (None, "Left"), (None, "Ill")]

@@ -162,9 +162,9 @@ def test_dates_that_disagree_settle_nothing():
 def test_export():
     entries = [Entry(ANA, "complaint", MARCH, "shop.example", 'Said "no", twice'), Entry(BO, expires=NEVER)]
     assert list(write_suppressions(entries)) == [
-        "address,reason,expires,sender_domain,detail\r\n",
-        f'{ANA},complaint,2027-03-01T00:00:00.000Z,shop.example,"Said ""no"", twice"\r\n',
-        f"{BO},manual,,,\r\n",
+        "address,reason,expires,sender_domain,detail,listed\r\n",
+        f'{ANA},complaint,2027-03-01T00:00:00.000Z,shop.example,"Said ""no"", twice",\r\n',
+        f"{BO},manual,,,,\r\n",
     ]
 
 

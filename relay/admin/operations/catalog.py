@@ -88,7 +88,7 @@ DESTINATIONS: Final = Operation(
 )
 PAUSE: Final = Operation(
     "destinations.pause", "POST", "/v1/destinations/pause", asks.Pause, gives.Overridden,
-    "Send nothing to a destination. Its mail still expires.",
+    "Send nothing to a destination. Its mail goes by its fallback route, or waits and still expires.",
 )
 LIMIT: Final = Operation(
     "destinations.limit", "POST", "/v1/destinations/limit", asks.Limit, gives.Overridden,
@@ -108,7 +108,7 @@ SUPPRESS: Final = Operation(
 )
 UNSUPPRESS: Final = Operation(
     "suppressions.remove", "DELETE", "/v1/suppressions/{address}", asks.RemoveSuppression, gives.Count,
-    "Forget all about an address.",
+    "Forget all about an address, or only its entry for one reason.",
 )
 IMPORT: Final = Operation(
     "suppressions.import", "POST", "/v1/suppressions/import", asks.ImportSuppressions, gives.Imported,

@@ -1,8 +1,10 @@
 """Destinations: how each is doing, and an operator's pauses and limits."""
 
 import contextlib
+import hashlib
 import ipaddress
 from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 from msgspec.structs import asdict
@@ -15,19 +17,21 @@ from relay.admin.operations.results import (
     Destinations,
     Lifted,
     Overridden,
+    PausedElsewhere,
     Quota,
     Restraint,
     Resumed,
     time_or_none,
 )
+from relay.admin.operations.times import parse_end
 from relay.clock import Clock
 from relay.config.errors import nearest
 from relay.config.settings import Settings
-from relay.core.address import parse_domain
+from relay.core.address import parse_domain, with_a_labels
 from relay.core.blocks import Block
-from relay.core.keys import route_named_by, route_site
+from relay.core.keys import Key, route_named_by, route_site
 from relay.core.model import NEVER
-from relay.core.units import Rate, format_time, parse_duration
+from relay.core.units import Rate, format_time
 from relay.delivery.dns.resolver import DnsTrouble
 from relay.delivery.target import Router
 from relay.log import log
@@ -55,18 +59,24 @@ class DestinationOperations:
     async def list(self, request: ListDestinations) -> Destinations:
         start = whole_number(request.cursor, "cursor")
         views, total = await self._overview.destinations(
-            request.search.lower(), start, request.limit, troubled_only=request.troubled
+            with_a_labels(request.search.rpartition("@")[2]).lower(),
+            start,
+            request.limit,
+            troubled_only=request.troubled,
         )
         cursor = str(start + len(views)) if start + len(views) < total else None
         now = self._clock.now()
-        return Destinations([_shown(view, now) for view in views], total, cursor, format_time(now))
+        return Destinations([await self._shown(view, now) for view in views], total, cursor, format_time(now))
 
     async def pause(self, request: Pause) -> Overridden:
         classes, mail_class = self._settings().classes, request.mail_class
         if mail_class is not None and mail_class not in classes:
             raise invalid(f"class: there is no class {mail_class[:40]!r}; {nearest(mail_class, classes)}")
         destination = await self._known(request.destination)
-        return await self._set(Override(destination, mail_class or "", until=self._end(request.duration)))
+        pause = Override(
+            destination, mail_class or "", until=self._end(request.duration), fallback=request.fallback
+        )
+        return await (self._effect_of(pause) if request.dry_run else self._set(pause))
 
     async def limit(self, request: Limit) -> Overridden:
         rate, destination = parsed(Rate, request.rate, "rate"), await self._known(request.destination)
@@ -77,7 +87,9 @@ class DestinationOperations:
         destination = self._named(request.destination)
         now, only = self._clock.now(), request.only
         overrides, blocks = await self._controls.resume(
-            destination, request.mail_class, lambda why, block: only in (None, kind_of(why, block))
+            destination,
+            request.mail_class,
+            lambda why, key, block: only in (None, kind_of(why, block)) and request.id in (None, _id_of(key)),
         )
         lifted = [
             *(Lifted(destination=one.destination, **asdict(_of_override(one))) for one in overrides),
@@ -94,10 +106,27 @@ class DestinationOperations:
         log.info(
             action, destination=destination, mail_class=override.mail_class, rate=override.rate, until=until
         )
-        return Overridden(destination, until, await self._overview.queued_for(destination))
+        return await self._effect_of(override)
+
+    async def _effect_of(self, override: Override) -> Overridden:
+        queued = await self._overview.queued_for(override.destination, override.mail_class)
+        return Overridden(
+            override.destination, time_or_none(override.until), queued, await self._fallback_of(override)
+        )
+
+    async def _fallback_of(self, override: Override) -> str:
+        if override.rate or not override.fallback:
+            return ""
+        return await self._overview.fallback_of(override.destination, override.mail_class)
+
+    async def _shown(self, view: DestinationView, now: float) -> Destination:
+        overrides = [_of_override(one, await self._fallback_of(one)) for one in view.overrides]
+        return _shown(view, overrides, now)
 
     def _end(self, duration: str | None) -> float:
-        return NEVER if duration is None else self._clock.now() + parsed(parse_duration, duration, "for")
+        return (
+            NEVER if duration is None else parsed(partial(parse_end, now=self._clock.now()), duration, "for")
+        )
 
     def _named(self, text: str) -> str:
         text = text.strip()
@@ -160,10 +189,19 @@ class DestinationOperations:
         return None if is_domain else sites[0]
 
 
-def _of_override(override: Override) -> Restraint:
+def _id_of(key: Key) -> str:
+    return hashlib.blake2b(key.stored().encode(), digest_size=8).hexdigest()
+
+
+def _of_override(override: Override, fallback: str = "") -> Restraint:
     kind: Final = "limited" if override.rate else "paused"
     return Restraint(
-        kind=kind, mail_class=override.mail_class, rate=override.rate, until=time_or_none(override.until)
+        id=_id_of(override.key),
+        kind=kind,
+        mail_class=override.mail_class,
+        rate=override.rate,
+        until=time_or_none(override.until),
+        fallback=fallback,
     )
 
 
@@ -171,6 +209,7 @@ def _of_block(block: Block, now: float) -> Restraint:
     kind, sender, pace = kind_of(why_of(block, now), block), block.blamed_sender, block.rate(now)
     rate = f"{pace:.0f}/s" if pace >= 10 else f"{max(1, pace * 60):.0f}/m"
     return Restraint(
+        id=_id_of(block.key),
         kind=kind,
         domain=block.key.traits.domain or "",
         sender_domain="" if sender is None else sender or "<>",
@@ -185,8 +224,8 @@ def _of_block(block: Block, now: float) -> Restraint:
     )
 
 
-def _shown(view: DestinationView, now: float) -> Destination:
-    restraints = [*map(_of_override, view.overrides), *(_of_block(block, now) for block in view.blocks)]
+def _shown(view: DestinationView, overrides: list[Restraint], now: float) -> Destination:
+    restraints = [*overrides, *(_of_block(block, now) for block in view.blocks)]
     restraints += [
         Restraint(kind="over_quota", rate=quota.rate, until=format_time(quota.full_until))
         for quota in view.quotas
@@ -210,7 +249,13 @@ def _shown(view: DestinationView, now: float) -> Destination:
     return Destination(
         destination=view.name,
         state=restraints[0].kind if restraints else "ok",
-        queued=view.queued,
+        queued=sum(view.classes.values()),
+        classes=view.classes,
+        overlaps=view.overlaps,
+        paused_elsewhere=[
+            PausedElsewhere(pause.destination, pause.mail_class, count)
+            for pause, count in view.paused_elsewhere.items()
+        ],
         domains=view.domains,
         connections=view.connections,
         most_connections=view.most_connections or None,

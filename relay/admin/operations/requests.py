@@ -137,6 +137,8 @@ class Pause(Request, frozen=True, kw_only=True):
     destination: DestinationName
     mail_class: Annotated[str | None, about("Only this class.")] = field(default=None, name="class")
     duration: Lasting = field(default=None, name="for")
+    fallback: Annotated[bool, about("With false, its mail waits even if it has a fallback route.")] = True
+    dry_run: Annotated[bool, about("Only say what it would do.")] = False
 
 
 class Limit(Request, frozen=True, kw_only=True):
@@ -147,6 +149,7 @@ class Limit(Request, frozen=True, kw_only=True):
 
 class Resume(Request, frozen=True, kw_only=True):
     destination: DestinationName
+    id: Annotated[str | None, about("End only the restraint with this id.")] = None
     mail_class: Annotated[str | None, about("End only this class's pause.")] = field(
         default=None, name="class"
     )
@@ -159,7 +162,7 @@ class Resume(Request, frozen=True, kw_only=True):
 
 
 class ListSuppressions(Request, frozen=True, kw_only=True):
-    search: Annotated[str, about("Text in the address.")] = ""
+    search: Annotated[Sought, about("Text in the address.")] = ""
     limit: PageSize = 100
     cursor: Cursor = ""
 
@@ -167,11 +170,12 @@ class ListSuppressions(Request, frozen=True, kw_only=True):
 class NewSuppression(Request, frozen=True, kw_only=True, gc=False):
     address: Annotated[str, about("An address, or *@ and a domain.")]
     reason: Annotated[Listing, about("Decides which mail it stops; `manual` stops all.")] = Listing.MANUAL
-    expires: Annotated[str | None, about('A time, or a duration like "30d". Default: never.')] = None
+    expires: Annotated[str | None, about('A date, or a duration like "30d". Default: never.')] = None
     sender_domain: Annotated[
         str, about("For a complaint or an unsubscribe: stop only this domain's mail.")
     ] = ""
     detail: Annotated[str, about("A note.")] = ""
+    created: Annotated[str | None, about("When it was first listed. Default: now.")] = None
 
 
 class AddSuppressions(Request, frozen=True, kw_only=True):
@@ -180,6 +184,10 @@ class AddSuppressions(Request, frozen=True, kw_only=True):
 
 class RemoveSuppression(Request, frozen=True, kw_only=True):
     address: str
+    reason: Annotated[Listing | None, about("Only its entries with this reason. Default: all.")] = None
+    sender_domain: Annotated[str | None, about("Only the entry for this sender; empty: for all senders.")] = (
+        None
+    )
 
 
 class ImportSuppressions(Request, frozen=True, kw_only=True):

@@ -154,9 +154,11 @@ class Restraint(Struct, kw_only=True):
     """One thing that holds a destination's mail back. While it is `down`, `until` is the next probe.
 
     `domain`, `sender_domain`, `user` and `source` are given if it holds back only that part of the mail.
-    For `stalled`, `reply` says what a slow connection is waiting for.
+    For `stalled`, `reply` says what a slow connection is waiting for. A pause has a `fallback` if its mail
+    goes that way meanwhile. Those with an `id` can be resumed.
     """
 
+    id: str = ""
     kind: Literal["paused", "down", "limited", "over_quota", "slowed", "stalled"]
     mail_class: str = field(default="", name="class")
     domain: str = ""
@@ -169,6 +171,7 @@ class Restraint(Struct, kw_only=True):
     cause: str = ""
     reply: str = ""
     replied: str | None = None
+    fallback: str = ""
 
 
 class Quota(Struct):
@@ -176,12 +179,26 @@ class Quota(Struct):
     used: int
 
 
+class PausedElsewhere(Struct):
+    """So many of a site's recipients wait for a pause that has another destination's name."""
+
+    destination: str
+    mail_class: str = field(name="class")
+    recipients: int
+
+
 class Destination(Struct, kw_only=True):
-    """`state` is `ok` or the kind of its first restraint."""
+    """`state` is `ok` or the kind of its first restraint.
+
+    With `overlaps`, it is listed for its restraints, and the sites that its mail goes to count that too.
+    """
 
     destination: str
     state: str
     queued: int
+    classes: dict[str, int]
+    overlaps: bool
+    paused_elsewhere: list[PausedElsewhere]
     domains: list[str]
     connections: int
     most_connections: int | None
@@ -199,9 +216,12 @@ class Destinations(Struct):
 
 
 class Overridden(Struct):
+    """`queued` counts the recipients that it applies to now. They go by `fallback`, if one is named."""
+
     destination: str
     until: str | None
     queued: int
+    fallback: str
 
 
 class Lifted(Restraint, kw_only=True):
@@ -287,14 +307,21 @@ class Suppression(Struct, gc=False):
 
 
 class Suppressions(Struct):
+    """While `enabled` is false, no entry stops any mail."""
+
     suppressions: list[Suppression]
     cursor: str | None
+    enabled: bool
+    now: str
 
 
 class Count(Struct, omit_defaults=True):
     count: int
     listed_for_longer: int = 0  # Of those added, so many already had an entry that outlasts the new one.
+    already_listed: int = 0  # And so many had one that lasts as long or longer, or were given twice.
+    expires: str | None = None  # The end of the first that was added.
     still_listed_as: str = ""  # After a removal: the entry of the whole domain, if there is one.
+    still_listed_for: list[str] = []  # And the reasons of the address's own entries that are left.
 
 
 class BadLine(Struct):
@@ -306,6 +333,7 @@ class Imported(Struct):
     imported: int
     bad_lines: list[BadLine]  # The API gives the first 10,000.
     left_out: int = 0  # How many there were in all.
+    already_listed: int = 0  # Lines that repeat an entry, or an earlier line. They are not in `imported`.
 
 
 # Events and mail.

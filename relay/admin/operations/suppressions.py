@@ -18,13 +18,14 @@ from relay.admin.operations.requests import (
 )
 from relay.admin.operations.results import Count, Imported, Suppression, Suppressions, time_or_none
 from relay.admin.operations.sheets import read_batches
+from relay.admin.operations.times import parse_end
 from relay.clock import Clock
 from relay.config.settings import Settings
-from relay.core.address import parse_address, parse_domain
+from relay.core.address import parse_address, parse_domain, without_name
 from relay.core.model import NEVER
 from relay.core.replies.reply import clean_text
 from relay.core.suppression.rules import Suppressed, parse_listed
-from relay.core.units import format_time, parse_duration, parse_time
+from relay.core.units import format_time, parse_time
 from relay.log import log
 from relay.store.store import Store
 
@@ -37,8 +38,9 @@ class SuppressionOperations:
 
     async def list(self, request: ListSuppressions) -> Suppressions:
         after = parsed(_read_cursor, request.cursor, "cursor") if request.cursor else ()
+        now = self._clock.now()
         found = await self._store.suppressions_page(
-            self._clock.now(), after, request.limit + 1, request.search
+            now, after, request.limit + 1, without_name(request.search)
         )
         page = [
             Suppression(
@@ -51,7 +53,8 @@ class SuppressionOperations:
             )
             for e in found[: request.limit]
         ]
-        return Suppressions(page, _cursor_after(page[-1]) if len(found) > request.limit else None)
+        cursor = _cursor_after(page[-1]) if len(found) > request.limit else None
+        return Suppressions(page, cursor, self._settings().suppression.enabled, format_time(now))
 
     def _require_enabled(self) -> None:
         if not self._settings().suppression.enabled:
@@ -61,24 +64,29 @@ class SuppressionOperations:
         self._require_enabled()
         now = self._clock.now()
         entries = [_entry(given, now) for given in request.entries]
-        listed_for_longer = await self._store.suppress(entries)
+        added = await self._store.suppress(entries)
         log.info(
             "operator.suppress", count=len(entries), address=entries[0].address if len(entries) == 1 else ""
         )
-        return Count(len(entries), listed_for_longer)
+        return Count(
+            len(entries), added.listed_for_longer, added.already_listed, time_or_none(entries[0].expires)
+        )
 
     async def remove(self, request: RemoveSuppression) -> Count:
         address = parsed(parse_address, request.address.strip(), "address").lower()
         store, now = self._store, self._clock.now()
-        removed = await store.unsuppress(address, now)
-        domain = next(
-            (entry.address for entry in await store.suppressed([address]) if entry.expires > now), ""
-        )
+        reason, sender = request.reason and request.reason.value, request.sender_domain
+        sender = sender and parsed(parse_domain, sender, "sender_domain").lower()
+        removed = await store.unsuppress(address, now, reason, sender)
+        left = [entry for entry in await store.suppressed([address]) if entry.expires > now]
+        domain = next((entry.address for entry in left if entry.address != address), "")
+        reasons = sorted({entry.reason.value for entry in left if entry.address == address})
         if not removed:
             why = f"has no entry of its own; it is listed as {domain}" if domain else "is not suppressed"
+            why = f"has no such entry; it is listed for {', '.join(reasons)}" if reasons else why
             raise Problem(HTTPStatus.NOT_FOUND, f"{address} {why}")
-        log.info("operator.unsuppress", address=address)
-        return Count(removed, still_listed_as=domain)
+        log.info("operator.unsuppress", address=address, reason=reason)
+        return Count(removed, still_listed_as=domain, still_listed_for=reasons)
 
     async def import_csv(self, request: ImportSuppressions) -> Imported:
         self._require_enabled()
@@ -90,8 +98,9 @@ class SuppressionOperations:
             done.bad_lines += bad_lines[: _MOST_BAD_LINES - len(done.bad_lines)]
             done.left_out += len(bad_lines)
             if entries:
-                await self._store.suppress([_entry(given, now) for given in entries])
-                done.imported += len(entries)
+                added = await self._store.suppress([_entry(given, now) for given in entries])
+                done.imported += len(entries) - added.already_listed
+                done.already_listed += added.already_listed
         log.info("operator.suppress", count=done.imported, address="")
         return done
 
@@ -101,15 +110,14 @@ def _entry(given: NewSuppression, now: float) -> Suppressed:
         address = parse_listed(given.address.strip())
     except ValueError as error:
         raise invalid(f"address: {given.address[:80]!r}: {error}") from None
-    expires = NEVER
-    if given.expires is not None and "-" in given.expires:
-        expires = parsed(parse_time, given.expires, "expires")
-    elif given.expires is not None:
-        expires = now + parsed(parse_duration, given.expires, "expires")
-    if expires <= now:
-        raise invalid(f"expires: {format_time(expires)} has passed, so the entry would stop nothing")
+    expires = (
+        NEVER
+        if given.expires is None
+        else parsed(lambda text: parse_end(text, now), given.expires, "expires")
+    )
+    created = now if given.created is None else min(now, parsed(parse_time, given.created, "created"))
     domain = given.sender_domain and parsed(parse_domain, given.sender_domain, "sender_domain").lower()
-    return Suppressed(address, given.reason, domain, expires, now, 0, clean_text(given.detail))
+    return Suppressed(address, given.reason, domain, expires, created, 0, clean_text(given.detail))
 
 
 def _cursor_after(entry: Suppression) -> str:

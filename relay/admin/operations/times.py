@@ -51,10 +51,9 @@ def parse_start(text: str, now: float) -> float:
 
 def parse_end(text: str, now: float) -> float:
     """A duration from now, or a date that is still to come."""
-    if not _is_date(text):
-        return now + parse_duration(text)
-    if (end := parse_sheet_date(text)) <= now:
-        raise ValueError(f"{format_time(end)} has passed")
+    end = parse_sheet_date(text) if _is_date(text) else now + parse_duration(text)
+    if end <= now:
+        raise ValueError(f"{format_time(end)} has passed, so it would stop nothing")
     return end
 
 

@@ -31,6 +31,7 @@ _HEADINGS: Final = {
     ),
     "sender_domain": ("senderdomain", "sendingdomain"),
     "detail": ("detail", "details", "error", "note", "notes", "comment", "comments", "description"),
+    "listed": ("listed",),
 }  # fmt: skip
 _NOTHING: Final = frozenset({"", "-", "–", "—", "n/a", "#n/a", "na", "none", "null", "never"})
 _YEAR_9999: Final = parse_sheet_date("9999-01-01")  # How databases say "never".
@@ -54,6 +55,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     expires: float | None = None  # None: until removed.
     sender_domain: str = ""
     detail: str = ""
+    created: float = 0.0  # Zero if the file does not say.
 
 
 class Problem(msgspec.Struct, frozen=True, gc=False):
@@ -73,7 +75,8 @@ def write_suppressions(entries: Iterable[Entry]) -> Iterator[str]:
     yield ",".join(_HEADINGS) + "\r\n"
     for entry in entries:
         expires = "" if entry.expires is None or entry.expires >= NEVER else format_time(entry.expires)
-        cells = (entry.address, entry.reason, expires, entry.sender_domain, clean_text(entry.detail))
+        listed = format_time(entry.created) if entry.created else ""
+        cells = (entry.address, entry.reason, expires, entry.sender_domain, clean_text(entry.detail), listed)
         yield ",".join(map(_safe_cell, cells)) + "\r\n"
 
 
@@ -167,7 +170,9 @@ def _entry_by_header(
         detail = ": ".join(filter(None, (word, detail)))
         expires = expires or _usual_end(reason, now)
     sender_domain = _sender_domain(given.get("sender_domain", ""))
-    return Entry(address, reason.value, expires, sender_domain, clean_text(detail))
+    return Entry(
+        address, reason.value, expires, sender_domain, clean_text(detail), _listed_at(given.get("listed"))
+    )
 
 
 def _entry_by_content(
@@ -246,6 +251,13 @@ def _only_address(cells: list[str]) -> tuple[int, str]:
 def _expiry(cell: str, order: Order | None) -> float | None:
     moment = NEVER if cell.lower() in _NOTHING else parse_sheet_date(cell, order)
     return moment if moment < _YEAR_9999 else None
+
+
+def _listed_at(cell: str | None) -> float:
+    """A date that cannot be read is no reason to leave an address out."""
+    with suppress(ValueError):
+        return parse_sheet_date(cell) if cell else 0.0
+    return 0.0
 
 
 def _future_date(cell: str, now: float, order: Order | None) -> float | None:
