@@ -54,6 +54,27 @@ groups:
         annotations:
           summary: Over 5% of recipients fail. Run `relay queue list --state failed --group-by cause`.
 
+      # Amazon SES reviews an account at these two rates. Gmail asks for fewer complaints than 0.1% too.
+      - alert: RelayBounceRateHigh
+        expr: |
+          sum by (job, route, source) (increase(relay_routed_total{outcome=~"failed|bounced"}[6h]))
+          / (sum by (job, route, source) (increase(relay_routed_total{outcome=~"delivered|failed"}[6h])) >= 200)
+          >= 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 5% or more of the mail by one route and address bounces. Run `relay report --since 1d --by user,cause`.
+
+      - alert: RelayComplaintRateHigh
+        expr: |
+          sum by (job, route, source) (increase(relay_routed_total{outcome="complained"}[1d]))
+          / (sum by (job, route, source) (increase(relay_routed_total{outcome="delivered"}[1d])) >= 1000)
+          >= 0.001
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 0.1% or more of the mail by one route and address draws a complaint. Run `relay report --since 2d --by user,tag`.
+
       - alert: RelayBlocked
         expr: sum without (outcome) (increase(relay_recipients_total{cause=~"reputation|sender_auth"}[30m])) > 2
         labels: {severity: warning}

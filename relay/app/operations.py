@@ -13,6 +13,7 @@ from relay.admin.operations.outlooks import Outlooks
 from relay.admin.operations.queue_changes import Action, QueueChanges
 from relay.admin.operations.queue_views import QueueViews
 from relay.admin.operations.registry import Operations
+from relay.admin.operations.reports import ReportOperations
 from relay.admin.operations.resends import Resends
 from relay.admin.operations.status import Presence, StatusOperations
 from relay.admin.operations.submission import submit
@@ -42,6 +43,7 @@ def operations_of(queue: OpenQueue, presence: Callable[[], Presence] | None = No
     offer(catalog.SUBMIT, partial(submit, admission))
     offer(catalog.SHOW, views.show)
     offer(catalog.EVENTS, events.events)
+    offer(catalog.REPORT, ReportOperations(clock, queue.reading).report)
     offer(catalog.FEEDBACK, events.feedback)
     offer(catalog.CAPTURED, caught.list)
     offer(catalog.CAPTURED_MAIL, caught.show)

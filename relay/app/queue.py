@@ -26,6 +26,8 @@ from relay.queue.copies import Copies
 from relay.queue.dsns import Dsns
 from relay.queue.suppressions import Suppressions
 from relay.queue.transitions import Transitions
+from relay.reports.counting import Counting
+from relay.reports.reading import Reading
 from relay.scheduler.scheduler import Scheduler
 from relay.store.change import Change, Note
 from relay.store.database import StoreError
@@ -105,6 +107,8 @@ class OpenQueue:
             self.settings, self.router, clock, store, self.arrivals, self.transitions, recipients,
             Reports(self.settings, clock, store, self.feedback), self.scheduler, self.turned_away, copies,
         )  # fmt: skip
+        self.counting = Counting(self.settings, clock, store)
+        self.reading = Reading(clock, store, self.counting)
         self.feed = EventFeed(store)
         self.webhooks = Webhooks(self.settings, clock, store, self.feed)
 

@@ -102,7 +102,12 @@ class Relay:
         parts.push_async_callback(self.webhooks.stop)
         await self.webhooks.start()
         self.housekeeping = Housekeeping(
-            queue.settings, self.clock, queue.store, self.scheduler, self.webhooks.events_wanted_after
+            queue.settings,
+            self.clock,
+            queue.store,
+            self.scheduler,
+            queue.counting,
+            self.webhooks.events_wanted_after,
         )
         parts.push_async_callback(self.housekeeping.stop)
         self.operations = self._make_operations()
@@ -147,9 +152,10 @@ class Relay:
                 lambda: len(self.listeners.conversations),
                 self.webhooks,
                 self.queue.turned_away,
+                self.queue.counting,
             )
             self.http = HttpPort(settings, store, self.operations, metrics)
-            self.dashboard = Dashboard(settings, store, self.is_dev, metrics, self.http.access)
+            self.dashboard = Dashboard(settings, store, self.is_dev, self.queue.reading, self.http.access)
             for method, path, handler in self.dashboard.routes():
                 self.http.route(method, path, handler)
             await self.http.start(endpoint)

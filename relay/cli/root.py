@@ -18,7 +18,7 @@ _SECTIONS: Final = {
     },
     "Look and act": {
         "status": "condition", "queue": "queue", "destinations": "destinations",
-        "suppressions": "suppressions", "events": "events",
+        "suppressions": "suppressions", "events": "events", "report": "report",
     },
     "Try things": {"send": "trying", "sink": "trying", "classify": "rules", "schedule": "rules"},
     "Set up": {"doctor": "doctor", "dkim-key": "setup", "hash-password": "setup", "completion": "setup"},

@@ -375,6 +375,7 @@ class Retention(Table, frozen=True, kw_only=True):
     history: Annotated[Duration, doc("Finished recipients and their events.")] = Duration.read("7d")
     failed_bodies: Annotated[Duration, doc("Dead letters that can still be resent.")] = Duration.read("3d")
     unsent_events: Annotated[Duration, doc("Events that a webhook has not had yet.")] = Duration.read("30d")
+    reports: Annotated[Duration, doc("The sums that reports are made from.")] = Duration.read("400d")
 
 
 class Storage(Table, frozen=True, kw_only=True):

@@ -226,8 +226,8 @@ class Recipient(msgspec.Struct, gc=False):
     finished: float = 0.0
     version: int = 0  # How often the row had been changed when it was read.
     resent_as: int = 0  # The message that an operator made of this failed row.
+    site: str = ""  # Of the last attempt.
     # How it was delivered.
-    site: str = ""
     tls: str = ""
     duration: float = 0.0
     alias: str = ""  # The address that the client gave, if an alias made this one of it.

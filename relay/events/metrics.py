@@ -16,15 +16,14 @@ from prometheus_client.utils import floatToGoString
 from relay.clock import Clock
 from relay.config.settings import Settings
 from relay.core.model import Stage
-from relay.events.tally import BUCKET_SECONDS, Bucket, Durations, Tally
+from relay.events.tally import Durations, RouteTally, Tally
 from relay.events.webhooks import WebhookLag, Webhooks
 from relay.intake.turned_away import TurnedAway
+from relay.reports.counting import Counting
 from relay.scheduler.health import about
 from relay.scheduler.scheduler import Scheduler
 from relay.store.database import StoreError
 from relay.store.store import Store
-
-__all__ = ["BUCKET_SECONDS", "CONTENT_TYPE", "Bucket", "Metrics"]
 
 CONTENT_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
 _PATIENCE: Final = 5.0  # Prometheus gives a scrape ten seconds by default.
@@ -45,26 +44,27 @@ class Metrics(Collector):
         listeners_count: Callable[[], int],
         webhooks: Webhooks,
         turned_away: TurnedAway,
+        counting: Counting,
     ) -> None:
         self._settings, self._clock, self._store = settings, clock, store
         self._scheduler, self._turned_away = scheduler, turned_away
         self._listeners_count, self._webhooks = listeners_count, webhooks
-        self._tally = Tally(self._clock.now, lambda: scheduler.backlog.total)
+        self._tally = Tally()
         self._store.writer.observers.append(self._tally.observe)
+        self._counting, self._by_route = counting, RouteTally(settings, clock.now())
+        counting.observers.append(self._by_route.observe)
         self._from_store: list[Metric] = []
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
-
-    def history(self) -> list[Bucket]:
-        """Up to an hour, oldest first and without gaps. The last bucket is still filling."""
-        return self._tally.history()
 
     async def render(self) -> bytes:
         """While the store is away, the metrics that need it are left out."""
         store, now = self._store, self._clock.now()
         try:
             fault = await store.watch.fault()
+            if not fault:
+                await self._counting.try_to_catch_up()
             async with asyncio.timeout(_PATIENCE_IN_A_FAULT if fault else _PATIENCE):
                 since = await store.waiting_since(now) if self._scheduler.backlog.total else None
                 lags = await self._webhooks.lag()
@@ -92,6 +92,12 @@ class Metrics(Collector):
         for labels, count in tally.outcomes.items():
             outcomes.add_metric(labels, count)
         yield outcomes
+        routed = CounterMetricFamily(
+            "relay_routed", "The same, by the way that the mail left.", labels=["outcome", "route", "source"]
+        )
+        for way, count in self._by_route.counts().items():
+            routed.add_metric(way, count)
+        yield routed
         turned_away = CounterMetricFamily(
             "relay_turned_away", "Refusals of a client for who it is.", labels=["reason"]
         )

@@ -58,6 +58,8 @@ class Notices:
         address, now, kind = row.address if row else finding.recipient, self._clock.now(), finding.type
         message, sender_domain = (row.message.id, domain_of(row.message.sender)) if row else forgotten
         detail = {"recipient": address, "status": finding.status, "reply": finding.reply, **(more or {})}
+        if row is None:  # Reports can then still say whose mail it was.
+            detail["sender_domain"] = sender_domain
         listing, severity = None, ""
         if kind is EventType.BOUNCED:
             detail["cause"], is_soft, listing = self._weigh_bounce(finding, address, sender_domain)

@@ -15,7 +15,7 @@ from relay.store.sqlite import Sqlite, SqliteSession
 
 _TABLES: Final = (
     "messages", "bodies", "recipients", "events", "idempotency_keys", "replace_keys", "suppressions",
-    "captured", "pending_actions", "notes", "provider_ids", "notice_keys",
+    "captured", "pending_actions", "notes", "provider_ids", "notice_keys", "rollups",
 )  # fmt: skip
 _NUMBERED: Final = ("events", "captured", "pending_actions")
 _KINDS: Final = {"INTEGER": "int", "REAL": "real", "TEXT": "text", "BLOB": "blob"}

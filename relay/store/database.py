@@ -75,7 +75,11 @@ class Database(ABC):
 
     @abstractmethod
     def json_text(self, column: str, key: str) -> str:
-        """An expression for a string in the column's JSON object. It is NULL if the column is empty."""
+        """An expression for a field of the column's JSON object. It is NULL if the column is empty."""
+
+    @abstractmethod
+    def joined(self, value: str, separator: str) -> str:
+        """An aggregate that joins a group's values as text, leaving out NULLs."""
 
     @abstractmethod
     def _as_json(self, columns: str, query: str) -> str:

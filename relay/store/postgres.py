@@ -148,7 +148,11 @@ class Postgres(Database):
         return f"{column} ~ ?", f"^{'.*'.join(parts)}$"
 
     def json_text(self, column: str, key: str) -> str:
-        return f"(NULLIF({column}, '')::json ->> '{key}') COLLATE \"C\""
+        # PostgreSQL refuses to read JSON that has a NUL anywhere in it, as a sender's metadata may.
+        return rf"""(replace(NULLIF({column}, ''), E'\\u0000', E'\\u0020')::json ->> '{key}') COLLATE "C" """
+
+    def joined(self, value: str, separator: str) -> str:
+        return f"string_agg(CAST({value} AS text), '{separator}')"
 
     def _as_json(self, columns: str, query: str) -> str:
         return f"SELECT json_agg(json_build_array({columns}))::text FROM ({query}) AS found"

@@ -5,7 +5,7 @@ from typing import Any, Final, NamedTuple
 
 from relay.core.ids import first_id_at
 from relay.core.suppression.rules import REMEMBERED
-from relay.store import bodies, feedback
+from relay.store import bodies, feedback, rollups
 from relay.store.database import Columns, Database
 from relay.store.files import BodyFiles
 
@@ -179,3 +179,4 @@ def forget_everything(db: Database) -> None:
     db.execute("DELETE FROM events WHERE id < (SELECT max(id) FROM events)")
     db.execute("UPDATE events SET type = '', message = 0, recipient = 0, detail = ''")
     db.execute("DELETE FROM notes WHERE kind IN ('block', 'quota', 'override')")
+    rollups.forget(db)

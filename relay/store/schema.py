@@ -98,6 +98,15 @@ CREATE TABLE provider_ids (name {text} NOT NULL, message {int} NOT NULL, PRIMARY
 CREATE TABLE notice_keys (
     message {int} NOT NULL, name {text} NOT NULL, created {real} NOT NULL, PRIMARY KEY (message, name)
 ) {keyed};
+-- Sums of events, which outlast them. Several rows may be alike, until their period is next folded.
+CREATE TABLE rollups (
+    span {int} NOT NULL, cut {int} NOT NULL, start {int} NOT NULL, username {text} NOT NULL,
+    number {int} NOT NULL, site {text} NOT NULL, class {text} NOT NULL, sender_domain {text} NOT NULL,
+    tag {text} NOT NULL, source {text} NOT NULL, cause {text} NOT NULL, accepted {int} NOT NULL,
+    delivered {int} NOT NULL, deferred {int} NOT NULL, failed {int} NOT NULL, cancelled {int} NOT NULL,
+    bounced {int} NOT NULL, complained {int} NOT NULL, unsubscribed {int} NOT NULL, waits {text} NOT NULL,
+    PRIMARY KEY (span, cut, start, username, number)
+) {keyed};
 -- A relay of schema 1 that is still running cannot renew its lease now, so it stops sending.
 ALTER TABLE nodes RENAME TO relays
 """

@@ -76,7 +76,10 @@ class Sqlite(Database):
         return f"{column} GLOB ?", "*".join(globs)
 
     def json_text(self, column: str, key: str) -> str:
-        return f"json_extract(NULLIF({column}, ''), '$.{key}')"
+        return f"CASE WHEN {column} <> '' AND json_valid({column}) THEN json_extract({column}, '$.{key}') END"
+
+    def joined(self, value: str, separator: str) -> str:
+        return f"group_concat({value}, '{separator}')"
 
     def _as_json(self, columns: str, query: str) -> str:
         return f"SELECT json_group_array(json_array({columns})) FROM ({query})"

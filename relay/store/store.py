@@ -19,6 +19,7 @@ from relay.store import (
     notes,
     pending,
     retention,
+    rollups,
     rows,
     search,
     suppressions,
@@ -106,6 +107,14 @@ class Store:
     recent_events = _search(search.recent_events)
     webhook_progress = _fetch(webhook_cursors.read)
     enrol_webhooks = _transaction(webhook_cursors.enrol)
+
+    # Roll-ups of the events.
+    rollup_progress = _fetch(rollups.progress)
+    first_rollups = _fetch(rollups.first_starts)
+    sum_events = _search(rollups.sum_events)
+    rollup_rows = _search(rollups.rows_of)
+    add_up_rollups = _search(rollups.add_up)
+    advance_rollups = _transaction(rollups.advance)
 
     # Feedback after delivery. It is written through a `Change`.
     locate = _fetch(feedback.locate)

@@ -17,7 +17,7 @@ _DELIVERED: Final = Columns(
 )
 _CHANGED: Final = Columns(
     "id int, state text, due real, deadline real, attempts int, doubts int, throttles int, cause text,"
-    " status text, reply text, host text, source text, reason text, finished real, version int"
+    " status text, reply text, host text, source text, reason text, finished real, version int, site text"
 )
 
 
@@ -64,7 +64,7 @@ def write(db: Database, changes: Sequence[Change]) -> dict[int, int]:
             else:
                 changed.append((
                     r.id, r.state.value, r.due, r.deadline, r.attempts, r.doubts, r.throttles, r.cause,
-                    r.status, r.reply, r.host, r.source, r.reason, r.finished, r.version + 1,
+                    r.status, r.reply, r.host, r.source, r.reason, r.finished, r.version + 1, r.site,
                 ))  # fmt: skip
             if r.finished and r.state is not State.FAILED:  # A dead letter keeps its body.
                 done_with[r.message.id] = r.message.size

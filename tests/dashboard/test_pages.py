@@ -15,9 +15,8 @@ def test_the_overview_counts_and_charts_mail(relay, browser):
     browser.log_in(relay.url, relay.token)
     browser.sees("Waiting\n1\n", ".tiles")
     browser.sees("Delivered\n2\n", ".tiles")
-    readings = [chart.get_attribute("aria-label") for chart in browser.all(".chart svg")]
-    assert readings[0].endswith("3 accepted, 2 delivered, 1 deferred, 0 failed")
-    assert readings[1].endswith("1 queued")
+    browser.sees("Delivered 2\nDeferred 1\nFailed 0\nAccepted 3", ".charts")
+    browser.sees("Waiting 1", ".charts")
     browser.click("Mailbox full")
     browser.sees("full@example.net", ".messages")
 

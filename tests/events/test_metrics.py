@@ -1,12 +1,14 @@
+import json
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from relay.core.model import Action, Options
-from relay.events.metrics import BUCKET_SECONDS, Metrics
+from relay.events.metrics import Metrics
 from relay.intake.turned_away import TurnedAway
 from relay.scheduler.overrides import Override
 from relay.store.database import StoreError
@@ -27,6 +29,7 @@ def metrics(queue):
         lambda: 3,
         queue.webhooks,
         TurnedAway(),
+        queue.parts.counting,
     )
 
 
@@ -121,22 +124,47 @@ async def test_a_store_that_is_away_is_a_metric_and_no_error(queue, metrics, mon
     assert (found["relay_store_up",], found["relay_queue_recipients",]) == (0, 1)
 
 
-async def test_history_fills_quiet_spells_and_keeps_an_hour(queue, metrics):
-    ana, bo = await queue.accept("ana@example.net", "bo@example.net")
-    queue.clock.advance(2 * BUCKET_SECONDS)
-    await queue.attempt(ana, TAKEN)
-    await queue.attempt(bo, FULL)
-    history = [
-        (b.time - START // 1, b.accepted, b.delivered, b.deferred, b.queued) for b in metrics.history()
-    ]
-    assert history == [(0, 2, 0, 0, 2), (10, 0, 0, 0, 2), (20, 0, 1, 1, 1)]
+async def test_routes_and_sources_are_labels_only_if_the_settings_name_them(queue, metrics):
+    queue.reload(routes=[{"name": "ses", "hosts": ["ses.test"]}], sources=[{"address": "127.0.0.2"}])
+    queue.clock.advance(-3600)
+    await queue.happen("bounced")  # From before the start.
+    queue.clock.advance(3600)
+    ways = [("route:ses", "127.0.0.2"), ("mx:a.test", ""), ("mx:b.test", "127.0.0.9"), ("route:gone", "")]
+    for site, source in ways:
+        (row,) = await queue.accept()
+        row.site = site
+        await queue.attempt(row, replace(TAKEN, source=source))
+    routed = {key[1:]: value for key, value in (await samples(metrics)).items() if "routed" in key[0]}
+    assert routed["complained", "ses", "127.0.0.2"] == 0
+    assert {key: value for key, value in routed.items() if value} == {
+        ("delivered", "ses", "127.0.0.2"): 1,
+        ("delivered", "none", "default"): 2,
+        ("delivered", "other", "default"): 1,
+    }
 
-    queue.clock.advance(86400)
-    history = metrics.history()
-    assert history[-1].time - history[0].time == 3600 - BUCKET_SECONDS
-    assert 0 <= queue.clock.now() - history[-1].time < BUCKET_SECONDS
-    assert {(bucket.delivered, bucket.queued) for bucket in history} == {(0, 1)}
-    assert queue.clock.next_alarm is None
+
+@pytest.mark.parametrize(
+    ("alert", "outcome", "each_hour", "fires"),
+    [
+        ("RelayBounceRateHigh", "bounced", 490, False),
+        ("RelayBounceRateHigh", "bounced", 510, True),
+        ("RelayComplaintRateHigh", "complained", 9, False),
+        ("RelayComplaintRateHigh", "complained", 11, True),
+    ],
+)
+def test_the_rate_alerts_fire_at_the_providers_limits(tmp_path, alert, outcome, each_hour, fires):
+    series = [
+        {"series": f'relay_routed_total{{outcome="{name}",route="ses"}}', "values": f"0+{count / 60}x120"}
+        for name, count in (("delivered", 10_000), (outcome, each_hour))
+    ]
+    firing = {
+        "expr": f'count(ALERTS{{alertname="{alert}",alertstate="firing",route="ses"}}) or vector(0)',
+        "eval_time": "2h",
+        "exp_samples": [{"labels": "{}", "value": int(fires)}],
+    }
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": [firing]}
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": [case]}))
+    subprocess.run([require("promtool"), "test", "rules", tmp_path / "test.yml"], check=True)
 
 
 async def test_the_alert_rules_and_the_manual_name_what_exists(receiver, queue, metrics):

@@ -4,12 +4,16 @@ import contextlib
 import re
 import smtplib
 import sqlite3
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from relay.admin.operations.requests import ChangeQueue
+from relay.core.units import format_time
 from relay.events.endpoints import endpoints_of
+from relay.store.rollups import COUNTS
+from tests.admin.api import api_of
 from tests.store.conftest import settings_in
 
 DUMP = Path(__file__).with_name("schema_1.sql")
@@ -84,3 +88,16 @@ def test_history_a_learned_pace_and_a_webhooks_place_are_kept(relay, tmp_path):
     endpoints = endpoints_of(settings_in(tmp_path, webhooks=[hook]).webhooks, store.secret)
     (progress,) = relay.call(store.webhook_progress, [one.name for one in endpoints]).values()
     assert progress.cursor == 7
+
+
+def test_its_history_is_in_the_reports(relay):
+    relay.settle()
+    api = api_of(relay)
+    events = Counter(event["type"] for event in api.get("/v1/events")["events"])
+    relay.stop()
+    relay.advance("30d")
+    relay.restart()
+    until = format_time(LEFT_AT + 86400)
+    total = api_of(relay).get("/v1/report", since="60d", until=until)["total"]
+    assert {name: total[name] for name in COUNTS} == {name: events[name] for name in COUNTS}
+    assert total["delivered"] and total["deferred"] and total["failed"]

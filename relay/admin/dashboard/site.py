@@ -20,7 +20,7 @@ from relay.admin.operations.problems import Problem, decoded
 from relay.admin.operations.requests import Request
 from relay.config.settings import Settings
 from relay.config.values import MissingSecret
-from relay.events.metrics import BUCKET_SECONDS, Metrics
+from relay.reports.reading import Reading
 from relay.store.store import Store
 
 _LARGEST_LOGIN: Final = 8192
@@ -56,9 +56,9 @@ class _Credentials(Request, frozen=True, kw_only=True):
 
 class Dashboard:
     def __init__(
-        self, settings: Callable[[], Settings], store: Store, is_dev: bool, metrics: Metrics, access: Access
+        self, settings: Callable[[], Settings], store: Store, is_dev: bool, reading: Reading, access: Access
     ) -> None:
-        self._settings, self._metrics, self._access = settings, metrics, access
+        self._settings, self._reading, self._access = settings, reading, access
         self._logins, self._bodies = Logins(access, store), Bodies()
         self._is_dev = is_dev
         # Under `--dev` this logs in, so that no link need leave the token in a browser's history.
@@ -67,7 +67,8 @@ class Dashboard:
 
     def routes(self) -> Iterator[tuple[str, str, Handler]]:
         """Each method and path, with its handler."""
-        for file in files("relay.admin.dashboard").joinpath("static").iterdir():
+        static = files("relay.admin.dashboard").joinpath("static")
+        for file in (*static.iterdir(), *static.joinpath("uplot").iterdir()):
             if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
                 path = "/" if file.name == "index.html" else f"/dashboard/{file.name}"
                 policy = _FRAME_POLICY if file.name == "frame.html" else _PAGE_POLICY
@@ -120,7 +121,7 @@ class Dashboard:
 
     async def _history(self, request: web.Request) -> web.Response:
         await self._access.require(request)
-        return _json({"seconds": BUCKET_SECONDS, "buckets": self._metrics.history()})
+        return _json({"minutes": await self._reading.last_hour()})
 
 
 async def _serve(content: bytes, media_type: str, policy: str, _: web.Request) -> web.Response:

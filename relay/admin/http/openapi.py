@@ -42,6 +42,8 @@ def describe(operations: Collection[AnyOperation]) -> Json:
             },
         }
         entry |= _inputs(operation, reference[operation.request], schemas[operation.request.__name__])
+    if catalog.REPORT in operations:
+        paths[catalog.REPORT.path]["get"]["responses"]["200"]["content"]["text/csv"] = {"schema": _TEXT}
     health = _content("Whether new mail can be stored.", reference[Health])
     others = {
         EXPORT_PATH: ("suppressions_export", "The whole list.", {"200": _content("CSV.", _TEXT, "text/csv")}),

@@ -25,6 +25,7 @@ from relay.admin.operations.decoding import LARGEST_REQUEST, fields_of, read_req
 from relay.admin.operations.long_poll import seconds_to_wait
 from relay.admin.operations.problems import Problem, decoded, invalid, misshapen, own_fault
 from relay.admin.operations.registry import Operations, require_allowed
+from relay.admin.operations.reports import report_as_file
 from relay.admin.operations.requests import ListSuppressions, Request
 from relay.admin.operations.results import Failure, File
 from relay.admin.operations.sheets import BATCH, as_csv, as_utf8
@@ -186,6 +187,8 @@ class HttpPort:
         if operation is catalog.SUBMIT and (key := request.headers.get("Idempotency-Key")) is not None:
             asked = msgspec.structs.replace(asked, idempotency_key=key)
         result = await self.operations.call(operation, asked, caller)
+        if operation is catalog.REPORT and asked.format == "csv":
+            result = await asyncio.to_thread(report_as_file, result)
         return _file_response(result) if isinstance(result, File) else json_response(result, operation.status)
 
     async def _export(self, request: web.Request) -> web.StreamResponse:

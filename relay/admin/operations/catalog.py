@@ -55,6 +55,10 @@ EVENTS: Final = Operation(
     "events.list", "GET", "/v1/events", asks.ListEvents, gives.Events,
     "The event log, oldest first.", for_users=True,
 )
+REPORT: Final = Operation(
+    "report", "GET", "/v1/report", asks.AskReport, gives.Report,
+    "Counts, rates and times to delivery, by day, user, site and so on.", for_users=True,
+)
 FEEDBACK: Final = Operation(
     "feedback", "POST", "/v1/feedback", asks.Feedback, gives.Noted,
     "Record a bounce or complaint that a provider reported.", status=202,

@@ -47,6 +47,8 @@ Order = Literal["oldest", "newest", "finished"]
 Heard = Literal["bounced", "complained", "unsubscribed", "confirmed"]
 WHYS: Final = ("held", "scheduled", "paused", "limited", "slowed", "route", "turn")
 GroupBy = Literal["reply", "domain", "client", "sender", "cause", "class", "state", "tag", "user", "why"]
+ReportBy = Literal["hour", "day", "user", "sender_domain", "class", "tag", "site", "source", "cause"]
+MOST_REPORT_ROWS: Final = 100_000
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -209,6 +211,23 @@ class ListEvents(Request, frozen=True, kw_only=True):
     user: AsUser = None
     limit: PageSize = 1000
     wait: Wait = "0s"
+
+
+class AskReport(Request, frozen=True, kw_only=True):
+    since: Annotated[str, about('So long ago, like "30d"; or a date in UTC; or a time with its zone.')] = (
+        "30d"
+    )
+    until: Annotated[str | None, about("Likewise, and not included. Default: now.")] = None
+    by: Annotated[tuple[ReportBy, ...], about("What the mail of a row has in common.")] = ()
+    user: AsUser = None
+    sender_domain: Annotated[str | None, about("Only mail from this domain.")] = None
+    mail_class: Annotated[str | None, about("Only this class.")] = field(default=None, name="class")
+    tag: Annotated[str | None, about("Only mail with this tag.")] = None
+    site: Annotated[str | None, about("Only this site.")] = None
+    source: Annotated[str | None, about("Only mail from this address of ours.")] = None
+    cause: Annotated[Cause | None, about("Only refusals with this cause.")] = None
+    limit: Annotated[int, Meta(ge=1, le=MOST_REPORT_ROWS), about("The most rows to give.")] = MOST_REPORT_ROWS
+    format: Annotated[Literal["json", "csv"], about("CSV has only the rows.")] = "json"
 
 
 class Attachment(Request, frozen=True, kw_only=True):

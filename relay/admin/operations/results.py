@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from relay.core.model import NEVER, State
 from relay.core.units import format_time
@@ -412,3 +412,44 @@ class Captured(Struct):
 
 class Now(Struct):
     now: str
+
+
+# Reports.
+
+
+class ReportRow(Struct, kw_only=True, gc=False):
+    """It has only the fields that were grouped by. `deferred` counts attempts, and the rest recipients."""
+
+    hour: str | UnsetType = UNSET  # Only a date, where that day's hours have been merged.
+    day: str | UnsetType = UNSET
+    user: str | UnsetType = UNSET
+    sender_domain: str | UnsetType = UNSET
+    mail_class: str | UnsetType = field(default=UNSET, name="class")
+    tag: str | UnsetType = UNSET
+    site: str | UnsetType = UNSET
+    source: str | UnsetType = UNSET
+    cause: str | UnsetType = UNSET
+    accepted: int
+    delivered: int
+    deferred: int
+    failed: int
+    cancelled: int
+    bounced: int
+    complained: int
+    unsubscribed: int
+    bounce_rate: float | None
+    complaint_rate: float | None
+    p50_seconds: float | None
+    p95_seconds: float | None
+
+
+class Report(Struct):
+    now: str
+    since: str  # What was asked for, widened to whole hours or days.
+    until: str
+    time_zone: str
+    by: list[str]
+    rows: list[ReportRow]
+    row_count: int  # More than there are `rows`, if `limit` left some out.
+    total: ReportRow
+    limits: dict[str, float]  # The rates at which the large providers object.

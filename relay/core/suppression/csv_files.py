@@ -77,10 +77,10 @@ def write_suppressions(entries: Iterable[Entry]) -> Iterator[str]:
         expires = "" if entry.expires is None or entry.expires >= NEVER else format_time(entry.expires)
         listed = format_time(entry.created) if entry.created else ""
         cells = (entry.address, entry.reason, expires, entry.sender_domain, clean_text(entry.detail), listed)
-        yield ",".join(map(_safe_cell, cells)) + "\r\n"
+        yield ",".join(map(safe_cell, cells)) + "\r\n"
 
 
-def _safe_cell(text: str) -> str:
+def safe_cell(text: str) -> str:
     if _UNGUARDED.search(text):
         text = _UNGUARDED.sub(r"\1'", text)
     return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text or ";" in text else text

@@ -10,6 +10,7 @@ import { loginPage } from "./login.js";
 import { messagePage } from "./message.js";
 import { messagesPage } from "./messages.js";
 import { overviewPage } from "./overview.js";
+import { reportsPage } from "./reports.js";
 import { currentRoute, href } from "./route.js";
 import { suppressionsPage } from "./suppressions.js";
 import { badge, button, empty, heading, notice } from "./widgets.js";
@@ -19,6 +20,7 @@ const PAGES = new Map([
   ["messages", messagesPage],
   ["messages/id", messagePage],
   ["destinations", destinationsPage],
+  ["reports", reportsPage],
   ["suppressions", suppressionsPage],
   ["caught", caughtPage],
   ["caught/id", caughtMailPage],

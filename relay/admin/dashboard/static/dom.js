@@ -1,13 +1,9 @@
 // Making and updating elements. A string only ever becomes a text node or an attribute's value.
 
-const SVG_TAGS = new Set(["svg", "g", "path", "rect", "title"]);
-
 /** `h("a.quiet", {href}, "text", [more])`. Children that are false, null or empty are left out. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const element = SVG_TAGS.has(tag)
-    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
-    : document.createElement(tag);
+  const element = document.createElement(tag);
   element.classList.add(...classes);
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
@@ -52,6 +48,6 @@ function update(old, fresh) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   old.onclick = fresh.onclick;
-  patch(old, fresh);
+  if (!old.ownsChildren) patch(old, fresh);
   return old;
 }

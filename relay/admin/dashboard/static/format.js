@@ -53,6 +53,16 @@ export function number(value) {
   return value.toLocaleString();
 }
 
+export function percent(rate) {
+  return rate?.toLocaleString(undefined, { style: "percent", maximumSignificantDigits: 3 }) ?? "–";
+}
+
+/** A time to delivery, which is often under a second. */
+export function wait(seconds) {
+  if (seconds === null) return "–";
+  return seconds < 10 ? `${number(Number(seconds.toPrecision(2)))}\u00a0s` : roughly(seconds);
+}
+
 export function counted(count, one, many = `${one}s`) {
   return `${number(count)} ${count === 1 ? one : many}`;
 }

@@ -1,14 +1,14 @@
 // The first page: is mail flowing, and if not, where is it stuck?
 
 import { get } from "./api.js";
-import { charts } from "./charts.js";
+import { chart, OUTCOMES } from "./charts.js";
 import { destinationTable } from "./destinations.js";
 import { h } from "./dom.js";
 import { CAUSES, counted, number, relative, roughly, secondsSince, words } from "./format.js";
 import { groupTable } from "./groups.js";
 import { live } from "./live.js";
 import { href } from "./route.js";
-import { card, empty, heading, link, notice, table } from "./widgets.js";
+import { card, empty, heading, link, notice, table, tile } from "./widgets.js";
 
 const WAITING = { state: "queued,held" };
 const FAILED = { state: "failed" };
@@ -40,7 +40,7 @@ async function condition() {
         ),
       ),
     tiles(status),
-    charts(history),
+    charts(history.minutes, status),
     status.troubled > 0 &&
       card("Destinations that are held back", all, destinationTable(status.destinations)),
   ];
@@ -48,31 +48,45 @@ async function condition() {
 
 function tiles({ queued, held, oldest, recent, inbound_connections, outbound_connections }) {
   const period = `last ${roughly(recent.seconds)}`;
-  const tile = (label, value, note, target) =>
-    h("a.tile.card", { href: target }, h("span", label), h("strong", value), h("small", note));
+  const linked = (label, value, note, target) => tile(label, value, note, { href: target });
   return h(
     "div.tiles",
-    tile(
+    linked(
       "Waiting",
       number(queued + held),
       held ? `${number(held)} of them held` : "none held",
       href("messages", WAITING),
     ),
-    tile(
+    linked(
       "Longest wait",
       oldest ? roughly(secondsSince(oldest)) : "–",
       oldest ? "of queued mail" : "nothing is late",
       href("messages", { state: "queued", order: "oldest" }),
     ),
-    tile("Accepted", number(recent.accepted), period, href("messages")),
-    tile("Delivered", number(recent.delivered), period, href("messages", { state: "delivered" })),
-    tile("Failed", number(recent.failed), period, href("messages", FAILED)),
-    tile(
+    linked("Accepted", number(recent.accepted), period, href("messages")),
+    linked("Delivered", number(recent.delivered), period, href("messages", { state: "delivered" })),
+    linked("Failed", number(recent.failed), period, href("messages", FAILED)),
+    linked(
       "Connections out",
       number(outbound_connections),
       `${number(inbound_connections)} in`,
       href("destinations"),
     ),
+  );
+}
+
+function charts(minutes, { queued, held }) {
+  // Going back from the queue as it is now, each minute's changes are undone.
+  let waiting = queued + held;
+  for (const minute of minutes.toReversed()) {
+    minute.waiting = Math.max(0, waiting);
+    waiting -= minute.accepted - minute.delivered - minute.failed - minute.cancelled;
+  }
+  const depth = { key: "waiting", label: "Waiting", tone: "info", shape: "area" };
+  return h(
+    "div.charts",
+    chart("Recipients per minute", minutes, OUTCOMES, { step: 60 }),
+    chart("Waiting in the queue", minutes, [depth], { step: 60 }),
   );
 }
 

@@ -32,6 +32,11 @@ export function card(title, aside, ...content) {
   return h("section.card", h("div.card-head", h("h2", title), aside), content);
 }
 
+export function tile(label, value, note, { href, tone } = {}) {
+  const selector = `${href ? "a" : "div"}.tile.card${tone ? `.${tone}` : ""}`;
+  return h(selector, { href }, h("span", label), h("strong", value), h("small", note));
+}
+
 export function notice(tone, ...text) {
   return h(`p.notice.${tone}`, { role: "alert" }, text);
 }

@@ -1,0 +1,122 @@
+"""Reports: counts, rates and times to delivery, as the API gives them and as CSV."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Final
+
+import msgspec
+
+from relay.admin.operations.problems import invalid, parsed
+from relay.admin.operations.requests import AskReport
+from relay.admin.operations.results import File, Report, ReportRow
+from relay.clock import Clock
+from relay.core.suppression.csv_files import safe_cell
+from relay.core.units import format_time, parse_duration, parse_time
+from relay.reports.periods import DAY, HOUR
+from relay.reports.reading import Reading, Sums, TooLarge
+from relay.reports.waits import percentiles
+from relay.store.rollups import COUNTS, FIELDS, Row
+
+# Amazon SES reviews an account at these rates. Gmail asks for fewer complaints than this too.
+LIMITS: Final = {"bounce_rate": 0.05, "complaint_rate": 0.001}
+FIGURES: Final = (*COUNTS, *LIMITS, "p50_seconds", "p95_seconds")
+_STEPS: Final = {"hour": HOUR, "day": DAY}
+_LAST_TIME: Final = parse_time("9999-01-01T00:00:00Z")
+_OWN_FIGURES: Final = slice(-len(COUNTS) - 1, None)
+
+
+class ReportOperations:
+    def __init__(self, clock: Clock, reading: Reading) -> None:
+        self._clock, self._reading = clock, reading
+
+    async def report(self, request: AskReport) -> Report:
+        now = self._clock.now()
+        since = parsed(lambda text: _moment(text, now), request.since, "since")
+        # The present moment belongs to the report, even at the very start of an hour.
+        until = parsed(lambda text: _moment(text, now), request.until, "until") if request.until else now
+        if since > until:
+            raise invalid("since: it is later than `until`, which is by default the present")
+        until += 0.001 * (until == now)
+        by = list(dict.fromkeys(request.by))
+        given = msgspec.to_builtins(request)
+        wanted = {name: given[name] for name in FIELDS if name in given}
+        if "sender_domain" in wanted:
+            wanted["sender_domain"] = wanted["sender_domain"].lower()
+        step = min((_STEPS[name] for name in by if name in _STEPS), default=0)
+        try:
+            sums = await self._reading.sums(
+                since, until, wanted, [name for name in by if name in FIELDS], step
+            )
+        except TooLarge:
+            raise invalid("the report is too large; ask for a shorter time, or for fewer fields") from None
+        return Report(
+            now=format_time(now),
+            since=format_time(sums.since),
+            until=format_time(sums.until),
+            time_zone="UTC",
+            by=list(by),
+            rows=await asyncio.to_thread(_rows, sums, by, request.limit),
+            row_count=len(sums.rows),
+            total=_row(sums.total, {}),
+            limits=LIMITS,
+        )
+
+
+def _moment(text: str, now: float) -> float:
+    if re.fullmatch(r"\d{4}-\d\d-\d\d", text.strip()):
+        text = f"{text.strip()}T00:00:00Z"
+    time = parse_time(text) if re.match(r"\s*\d{4}-", text) else now - parse_duration(text)
+    return min(max(time, 0), _LAST_TIME)
+
+
+def _rows(sums: Sums, by: Sequence[str], limit: int) -> list[ReportRow]:
+    """In order of time, and then the busiest first."""
+    names = ["mail_class" if name == "class" else name for name in by if name in FIELDS]
+    times = [name for name in by if name in _STEPS]
+    first = 1 if times else 0
+    ordered = sorted(sums.rows, key=lambda row: (row[:first], -sum(row[_OWN_FIGURES][:-1]), row))
+    rows = []
+    for row in ordered[:limit]:
+        values = dict(zip(names, row[first:], strict=False))
+        for name in times:
+            values[name] = _label(row[0], is_day=name == "day" or row[0] < sums.hours_since)
+        rows.append(_row(row[_OWN_FIGURES], values))
+    return rows
+
+
+@lru_cache(maxsize=1024)
+def _label(start: int, *, is_day: bool) -> str:
+    return format_time(start)[:10] if is_day else f"{format_time(start)[:19]}Z"
+
+
+def _row(figures: Row, values: dict[str, str]) -> ReportRow:
+    accepted, delivered, deferred, failed, cancelled, bounced, complained, unsubscribed, waits = figures
+    median, slow = percentiles(waits, (50, 95))
+    return ReportRow(
+        **values, accepted=accepted, delivered=delivered, deferred=deferred, failed=failed,
+        cancelled=cancelled, bounced=bounced, complained=complained, unsubscribed=unsubscribed,
+        bounce_rate=_rate(failed + bounced, delivered + failed), complaint_rate=_rate(complained, delivered),
+        p50_seconds=median, p95_seconds=slow,
+    )  # fmt: skip
+
+
+def _rate(part: int, whole: int) -> float | None:
+    """Feedback can be about mail from before the report's time, so the part may outgrow the whole."""
+    return round(min(part / whole, 1.0), 6) if whole else None
+
+
+def report_as_csv(report: Report) -> bytes:
+    """Lines end in CRLF (RFC 4180 §2). No sender's text can pass for a formula."""
+    lines = [",".join([*report.by, *FIGURES])]
+    for row in msgspec.to_builtins(report.rows):
+        figures = ("" if row[name] is None else str(row[name]) for name in FIGURES)
+        lines.append(",".join([*(safe_cell(row[name]) for name in report.by), *figures]))
+    return "".join(f"{line}\r\n" for line in lines).encode()
+
+
+def report_as_file(report: Report) -> File:
+    if len(report.rows) < report.row_count:  # CSV has no place to say that it is only a part.
+        raise invalid(f"the report has {report.row_count} rows, which is more than `limit`")
+    return File("report.csv", "text/csv", report_as_csv(report))

@@ -1,0 +1,87 @@
+"""Answering a question from the roll-ups."""
+
+from collections.abc import Mapping, Sequence
+from typing import Final, NamedTuple
+
+from relay.clock import Clock
+from relay.reports.counting import Counting
+from relay.reports.cuts import cut_with
+from relay.reports.periods import DAY, HOUR, MINUTE, SPANS, ceiling, cover, floor
+from relay.store.rollups import COUNTS, TOTALS, Progress, Row, Stretch
+from relay.store.store import Store
+
+_MOST_READ: Final = 500_000  # Stored rows.
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Sums(NamedTuple):
+    """Rows are as `rollups.add_up` gives them."""
+
+    since: int
+    until: int
+    hours_since: int  # Before this, hours have been merged into days.
+    rows: list[Row]
+    total: Row
+
+
+class Reading:
+    def __init__(self, clock: Clock, store: Store, counting: Counting) -> None:
+        self._clock, self._store, self._counting = clock, store, counting
+
+    async def sums(
+        self, since: float, until: float, wanted: Mapping[str, str], by: Sequence[str], step: int
+    ) -> Sums:
+        """Up to date, over the whole hours or days that the time touches. `step` is HOUR, DAY or 0."""
+        progress = await self._counting.catch_up()
+        while True:
+            sums = await self._read(progress, since, until, wanted, by, step)
+            before, progress = progress, await self._store.rollup_progress()
+            if progress.kept == before.kept:  # Else some of the periods were dropped meanwhile.
+                return sums
+
+    async def _read(
+        self,
+        progress: Progress,
+        since: float,
+        until: float,
+        wanted: Mapping[str, str],
+        by: Sequence[str],
+        step: int,
+    ) -> Sums:
+        days_since = max(progress.kept.get(span, 0) for span in SPANS if span >= DAY)
+        hours_since = max(progress.kept.get(span, 0) for span in SPANS)
+        first = max(floor(since, HOUR if since >= hours_since else DAY), days_since)
+        end = max(ceiling(until, HOUR if until > hours_since else DAY), first)
+        hours_from = min(max(first, hours_since), end) if step == HOUR else end
+        spans = [span for span in SPANS if span <= DAY or not step]
+        stretches = cover(first, hours_from, spans, progress.merged) + cover(hours_from, end, [HOUR], {})
+        add_up = self._store.add_up_rollups
+        rows = await add_up(cut_with([*wanted, *by]), stretches, wanted, by, step, _MOST_READ)
+        if rows is None:
+            raise TooLarge
+        if len(rows) <= 1:
+            return Sums(first, end, hours_since, rows, _total(rows, rows[0][-1] if rows else ""))
+        # Joining every row's waits would give the same, but takes as long again.
+        stretches = cover(first, end, SPANS, progress.merged)
+        whole = await add_up(cut_with([*wanted, *by] if wanted else ()), stretches, wanted, (), 0, _MOST_READ)
+        return Sums(first, end, hours_since, rows, _total(rows, whole[0][-1] if whole else ""))
+
+    async def last_hour(self) -> list[dict[str, int]]:
+        """The `time` and the counts of each minute, oldest first. The last is still filling."""
+        await self._counting.try_to_catch_up()
+        end = floor(self._clock.now(), MINUTE) + MINUTE
+        rows = await self._store.add_up_rollups(
+            TOTALS, [Stretch(MINUTE, end - HOUR, end)], {}, (), MINUTE, _MOST_READ
+        )
+        counts = {row[0]: row[1:-1] for row in rows or ()}
+        return [
+            {"time": time, **dict(zip(COUNTS, counts.get(time, [0] * len(COUNTS)), strict=True))}
+            for time in range(end - HOUR, end, MINUTE)
+        ]
+
+
+def _total(rows: Sequence[Row], waits: str) -> Row:
+    return (*(sum(row[place] for row in rows) for place in range(-len(COUNTS) - 1, -1)), waits)

@@ -1,0 +1,188 @@
+"""The roll-ups' table, and the sums of events that fill it. `relay.reports` decides what goes in."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, NamedTuple
+
+import msgspec
+
+from relay.core.model import NEVER
+from relay.store import notes
+from relay.store.change import Note
+from relay.store.database import Columns, Database
+
+FIELDS: Final = ("user", "site", "class", "sender_domain", "tag", "source", "cause")
+COUNTS: Final = (
+    "accepted", "delivered", "deferred", "failed", "cancelled", "bounced", "complained", "unsubscribed",
+)  # fmt: skip
+TOTALS: Final = 0  # The cut that keeps no field apart. Every period with any row has one of these.
+
+# A value for each of FIELDS, a number for each of COUNTS, and a histogram of the times to delivery.
+Row = tuple[Any, ...]
+
+_COLUMN_OF: Final = {name: name for name in FIELDS} | {"user": "username"}
+_ROW: Final = Columns(
+    ", ".join([*(f"{name} text" for name in _COLUMN_OF.values()), *(f"{name} int" for name in COUNTS)])
+    + ", waits text"
+)
+_STORED: Final = Columns(
+    "span int, cut int, start int, number int, "
+    + ", ".join(map(" ".join, zip(_ROW.names, _ROW.types, strict=True)))
+)
+_CUTS: Final = ", ".join(map(str, range(16)))  # Naming them all lets the key find a period's rows.
+_NOTE: Final = ("reports", "progress")
+
+
+class Period(NamedTuple):
+    span: int  # Its length in seconds.
+    start: int
+
+
+class Stretch(NamedTuple):
+    """The periods of one span that start from `since` and before `until`."""
+
+    span: int
+    since: int
+    until: int
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """How far the roll-ups have come. It changes in the same transaction as their rows."""
+
+    counted: int = 0  # The id of the last event.
+    numbered: int = 0  # How many rows were ever written.
+    merged: dict[int, int] = {}  # By span: the time up to which its periods have been made.
+    kept: dict[int, int] = {}  # By span: the time before which its periods have been dropped.
+    loose: list[tuple[Period, int]] = []  # The rows that each period has gained since it was last folded.
+
+
+class EventSum(NamedTuple):
+    """Events of one minute that are alike. The fields from `user` to `cause` are FIELDS."""
+
+    minute: int
+    type: str
+    user: str
+    site: str
+    mail_class: str
+    sender: str  # What follows the first @, which is the domain unless a quoted local part has one too.
+    tag: str
+    source: str
+    cause: str
+    events: int
+    waits: str | None  # Of deliveries: the milliseconds that each took, with commas between.
+
+
+def progress(db: Database) -> Progress:
+    return msgspec.json.decode(notes.read(db, *_NOTE) or "{}", type=Progress)
+
+
+def sum_events(db: Database, after: int, most: int) -> tuple[int, list[EventSum]]:
+    """The id of the last of the next `most` events, and their sums.
+
+    Ids are committed in order (see `apply`), so none that is lower than the highest can still appear.
+    """
+    [(first, latest)] = db.execute(
+        "SELECT (SELECT min(id) FROM events WHERE id > ?), (SELECT max(id) FROM events)", [after]
+    )
+    if first is None:
+        return after, []
+    last = min(first + most - 1, latest)
+
+    def told(key: str, otherwise: str = "NULL") -> str:
+        return f"COALESCE({otherwise}, {db.json_text('e.detail', key)}, '')"
+
+    def of_attempt(key: str) -> str:
+        """An attempt's row may have moved on since, but that of a delivery, and so of feedback, has not."""
+        return told(key, f"CASE WHEN e.type NOT IN ('deferred', 'failed') THEN r.{key} END")
+
+    at_sign = f"{'strpos' if db.shared else 'instr'}(m.sender, '@')"
+    send_at = f"CAST({db.json_text('m.options', 'send_at')} AS {db.types['real']})"
+    began = f"CASE WHEN {send_at} > m.created THEN {send_at} ELSE m.created END"
+    whole = "CAST(floor({}) AS bigint)" if db.shared else "CAST({} AS INTEGER)"
+    wait = f"CASE WHEN e.type = 'delivered' THEN {whole.format(f'(e.time - {began}) * 1000')} END"
+    keys = [
+        whole.format("e.time / 60") + " * 60", "e.type", told("user", "m.username"), of_attempt("site"),
+        "COALESCE(m.class, '')", told("sender_domain", f"substr(m.sender, {at_sign} + 1)"),
+        "COALESCE(m.tag, '')", of_attempt("source"), told("cause"),
+    ]  # fmt: skip
+    rest = f"""events e LEFT JOIN messages m ON m.id = e.message
+        LEFT JOIN recipients r ON r.id = CASE WHEN e.type <> 'accepted' THEN e.recipient END
+        WHERE e.id > ? AND e.id <= ? AND e.type || '' IN {COUNTS} GROUP BY {_positions(keys)}"""
+    return last, db.select(EventSum, [*keys, "count(*)", db.joined(wait, ",")], rest, [after, last])
+
+
+def rows_of(db: Database, cut: int, stretch: Stretch) -> list[Row]:
+    rest = "rollups WHERE cut = ? AND span = ? AND start >= ? AND start < ?"
+    return db.select(tuple[Any, ...], _ROW.names, rest, [cut, *stretch])
+
+
+def first_starts(db: Database, from_times: Mapping[int, int]) -> dict[int, int]:
+    """By span, the start of its first period from the given time on, if it has one."""
+    sql = f"SELECT min(start) FROM rollups WHERE span = ? AND cut = {TOTALS} AND start >= ?"
+    found = {span: db.value(sql, [span, since]) for span, since in from_times.items()}
+    return {span: start for span, start in found.items() if start is not None}
+
+
+def advance(
+    db: Database,
+    before: Progress,
+    after: Progress,
+    dropped: Sequence[Stretch],
+    added: Mapping[tuple[Period, int], Sequence[Row]],
+) -> bool:
+    """Take one step, unless another relay has taken one since `before`. `added` is by period and cut."""
+    db.take_turns("rollups")
+    if progress(db) != before:
+        return False
+    for stretch in dropped:
+        db.execute(
+            f"DELETE FROM rollups WHERE span = ? AND cut IN ({_CUTS}) AND start >= ? AND start < ?", stretch
+        )
+    stored: list[Row] = []
+    for ((span, start), cut), rows in added.items():
+        stored += [(span, cut, start, n, *row) for n, row in enumerate(rows, before.numbered + len(stored))]
+    db.insert("rollups", _STORED, stored)
+    after = msgspec.structs.replace(after, numbered=before.numbered + len(stored))
+    notes.write(db, [Note(*_NOTE, msgspec.json.encode(after).decode(), NEVER)])
+    return True
+
+
+def forget(db: Database) -> None:
+    db.execute("DELETE FROM rollups")
+    counted = db.value("SELECT max(id) FROM events") or 0
+    advance(db, progress(db), Progress(counted), [], {})
+
+
+def add_up(
+    db: Database,
+    cut: int,
+    stretches: Sequence[Stretch],
+    wanted: Mapping[str, str],
+    by: Sequence[str],
+    step: int,
+    most_read: int,
+) -> list[Row] | None:
+    """The sums of the rows that have the `wanted` values. None if there are over `most_read` such rows.
+
+    Each has the start of its `step` of time unless that is 0, its values of `by`, its counts and its waits.
+    """
+    if not stretches:
+        return []
+    matches = "".join(f" AND {_COLUMN_OF[name]} = ?" for name in wanted)
+    # With the starts named one by one, the key leads straight to a user's rows.
+    starts = f"SELECT start FROM rollups WHERE cut = {TOTALS} AND span = ? AND start >= ? AND start < ?"
+    listed = ", ".join(["start", *(_COLUMN_OF[name] for name in by), *COUNTS, "waits"])
+    each = f"SELECT {listed} FROM rollups WHERE cut = {cut} AND span = ? AND start IN ({starts}){matches}"
+    rows = " UNION ALL ".join([each] * len(stretches))
+    values = [value for stretch in stretches for value in (stretch.span, *stretch, *wanted.values())]
+    # Only a report by time can have more rows to read than a few periods hold.
+    if step and db.value(f"SELECT count(*) FROM ({rows} LIMIT {most_read + 1}) AS found", values) > most_read:
+        return None
+    keys = [f"start / {step} * {step}"] if step else []
+    keys += [_COLUMN_OF[name] for name in by]
+    sums = [*(f"sum({name})" for name in COUNTS), db.joined("waits", "")]
+    rest = f"({rows}) AS found" + (f" GROUP BY {_positions(keys)}" if keys else "")
+    return [row for row in db.select(tuple[Any, ...], keys + sums, rest, values) if row[-1] is not None]
+
+
+def _positions(columns: Sequence[str]) -> str:
+    return ", ".join(str(n + 1) for n in range(len(columns)))
