@@ -27,7 +27,9 @@ def bench(*words, **environment):
     )
 
 
-@pytest.mark.parametrize("name", ["signed", "http", "bounces", "urgent", "suppressions", "hooks", "shared"])
+@pytest.mark.parametrize(
+    "name", ["signed", "http", "bounces", "urgent", "suppressions", "hooks", "shared", "reports"]
+)
 def test_scenario_gives_figures(name):
     done = bench(name)
     assert done.returncode == 0, done.stderr

@@ -11,7 +11,7 @@ LONG_TAG = "<b>" + "w" * 60
 
 @pytest.fixture
 def days(relay):
-    """Two days of mail, whose dates it gives. On the first, one of two recipients fails, and a DSN is sent."""
+    """Gives the dates of two days of mail. On the first, one of two recipients fails, and a DSN goes."""
     api, dates = api_of(relay), []
     for to, tag in (("ana@example.net unknown@example.net", LONG_TAG), ("bo@example.net", "receipt")):
         dates.append(format_time(relay.now())[:10])
