@@ -11,6 +11,7 @@ from aiohttp import web
 
 from relay.app.queue import open_queue
 from relay.clock import Clock
+from relay.config.aliases import watched_aliases
 from relay.config.load import build_settings
 from relay.core.mime.incoming import content_of
 from relay.core.model import NO_OPTIONS, Cause, EventType, Outcome, Stage, Verdict
@@ -80,7 +81,8 @@ class Queue:
         await self.parts.close()
 
     def reload(self, **given):
-        self.parts.reconfigure(self.settings(**given), self.parts.connector())
+        settings = self.settings(**given)
+        self.parts.reconfigure(settings, watched_aliases(settings), self.parts.connector())
 
     async def accept(self, *to, user="", tag="", key="", options=NO_OPTIONS):
         to = to or ["ana@example.net"]
