@@ -38,6 +38,7 @@ def test_lesser_tokens_open_only_their_own_doors(relay, api):
         "/v1/messages",
         f"/v1/messages/{'0' * 16}",
         "/v1/events",
+        "/v1/report",
         "/v1/openapi.json",
     }
 
