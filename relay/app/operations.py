@@ -15,6 +15,7 @@ from relay.admin.operations.queue_views import QueueViews
 from relay.admin.operations.registry import Operations
 from relay.admin.operations.reports import ReportOperations
 from relay.admin.operations.resends import Resends
+from relay.admin.operations.sources import SourceOperations
 from relay.admin.operations.status import Presence, StatusOperations
 from relay.admin.operations.submission import submit
 from relay.admin.operations.suppressions import SuppressionOperations
@@ -30,11 +31,12 @@ def operations_of(queue: OpenQueue, presence: Callable[[], Presence] | None = No
     resends = Resends(clock, store, queue.arrivals, queue.suppressions, admission, scheduler)
     changes = QueueChanges(clock, store, scheduler, resends, views, outlooks)
     destinations = DestinationOperations(settings, queue.router, clock, scheduler.controls, overview)
+    sources = SourceOperations(settings, clock, scheduler.controls, overview)
     suppressions = SuppressionOperations(settings, clock, store)
     events = EventOperations(clock, store, queue.feedback, polls)
     caught = CaughtMail(store, polls)
     status = StatusOperations(
-        settings, clock, store, admission, overview, destinations, queue.webhooks, polls, presence
+        settings, clock, store, admission, overview, destinations, sources, queue.webhooks, polls, presence
     )
 
     operations = Operations(polls, status.health)
@@ -59,6 +61,10 @@ def operations_of(queue: OpenQueue, presence: Callable[[], Presence] | None = No
     offer(catalog.PAUSE, destinations.pause)
     offer(catalog.LIMIT, destinations.limit)
     offer(catalog.RESUME, destinations.resume)
+    offer(catalog.SOURCES, sources.list)
+    offer(catalog.PAUSE_SOURCE, sources.pause)
+    offer(catalog.LIMIT_SOURCE, sources.limit)
+    offer(catalog.RESUME_SOURCE, sources.resume)
     offer(catalog.SUPPRESSIONS, suppressions.list)
     offer(catalog.SUPPRESS, suppressions.add)
     offer(catalog.UNSUPPRESS, suppressions.remove)

@@ -14,6 +14,7 @@ from relay.cli.destinations import print_destinations
 from relay.cli.link import Link
 from relay.cli.options import DURATION
 from relay.cli.output import counted
+from relay.cli.sources import print_sources
 from relay.core.units import parse_duration
 
 _GROUNDS: Final = {
@@ -61,6 +62,9 @@ def status() -> None:
         print_destinations(found.destinations, found.now)
     if found.troubled > len(found.destinations):
         output.note("See the rest with `relay destinations list --troubled`.")
+    if found.sources:
+        output.say()
+        print_sources(found.sources, found.now)
     if found.webhooks:
         output.say()
         rows = [

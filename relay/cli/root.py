@@ -17,7 +17,7 @@ _SECTIONS: Final = {
         "run": "running", "drain": "condition", "check-config": "setup", "backup": "backup", "store": "store",
     },
     "Look and act": {
-        "status": "condition", "queue": "queue", "destinations": "destinations",
+        "status": "condition", "queue": "queue", "destinations": "destinations", "sources": "sources",
         "suppressions": "suppressions", "events": "events", "report": "report",
     },
     "Try things": {"send": "trying", "sink": "trying", "classify": "rules", "schedule": "rules"},

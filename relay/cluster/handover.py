@@ -2,6 +2,7 @@
 
 Each lane has one owner, which alone sends, expires or changes its rows. Each site has one too, so that its
 caps and pace hold across the cluster: a relay whose lane leads to another's site hands the lane over.
+So does a relay that lacks the source address which a lane should use.
 """
 
 import asyncio
@@ -13,16 +14,19 @@ from typing import Any, Final
 from relay.caching import Recent
 from relay.clock import Clock
 from relay.cluster.actions import SharedActions
+from relay.cluster.addresses import Addresses
 from relay.cluster.node import Node
-from relay.cluster.view import SharedView, placed_note, restore_notes
+from relay.cluster.view import KINDS, SharedView, placed_note, restore_notes
 from relay.config.settings import Settings
-from relay.core.keys import NOWHERE, Key, Kind, route_named_by
+from relay.core.keys import EVERYWHERE, NOWHERE, Key, Kind
 from relay.log import log
+from relay.scheduler.holds import Holds
 from relay.scheduler.lane import Lane, LaneState
+from relay.scheduler.placement import Placement
 from relay.scheduler.scheduler import Scheduler
 from relay.scheduler.share import Share, View
 from relay.store.change import Change, Marked
-from relay.store.leases import lane_lease, site_lease
+from relay.store.leases import lane_lease, site_lease, source_lease
 from relay.store.ownership import Topic
 from relay.store.store import Store
 
@@ -43,9 +47,11 @@ class Handover(Share):
         self._scheduler, self._backlog, self._dispatcher = scheduler, scheduler.backlog, scheduler.dispatcher
         self._actions = SharedActions(store, node, scheduler.backlog)
         self._view = SharedView(settings, clock, store)
+        self._holds, self._addresses = scheduler.holds, Addresses(settings)
         self._lanes_wanted: dict[str, None] = {}
         self._sites_wanted: dict[Lane, None] = {}
-        self._cleared: dict[str, tuple[str, str]] = {}  # By lane: the site and the hosts that we may send to.
+        # By lane: the ways that we may send it, each with the lease that allows that.
+        self._cleared: dict[str, dict[tuple[str, str, str], str]] = {}
         self._learned: dict[str, set[str]] = {}  # By site's lease: the destinations whose notes we have read.
         self._anothers = Recent[str, float](10_000)
         self._handovers = Recent[str, list[float]](10_000)
@@ -65,7 +71,7 @@ class Handover(Share):
             Topic.HANDED: self._want_lanes,
             Topic.LOST: lambda _: self._drop_everything(),
             Topic.SURVEY: lambda _: self._do(self._survey),
-            Topic.OVERRIDES: lambda _: self._do(self._scheduler.controls.read_overrides),
+            Topic.OVERRIDES: lambda _: self._do(self._read_overrides),
             Topic.PENDING: self._actions.heard_of,
             Topic.RESUMED: self._resumed,
         }
@@ -97,8 +103,13 @@ class Handover(Share):
         return False
 
     def has_site(self, lane: Lane) -> bool:
-        target = lane.choices[0].target
-        if target.site == NOWHERE or self._cleared.get(lane.name) == (target.site, target.reach):
+        if self._addresses.is_outdated:
+            self._check_addresses()
+        placement, cleared = self._heading_for(lane), self._cleared.get(lane.name)
+        if placement is None:
+            if cleared is not None:  # Else the other relays have yet to be told where it goes.
+                return True
+        elif placement.target.site == NOWHERE or (cleared and _way(placement) in cleared):
             return True
         self._sites_wanted[lane] = None
         self._do(self._take_sites)
@@ -112,6 +123,12 @@ class Handover(Share):
 
     async def count_unfinished(self) -> int:
         return await self._view.count_unfinished()
+
+    async def absent(self, addresses: Iterable[str]) -> set[str]:
+        return await self._view.absent(addresses)
+
+    async def all_holds(self) -> Holds:
+        return await self._view.holds(None, None)
 
     async def view(self, lanes: Iterable[str] | None) -> View:
         return await self._view.of(lanes)
@@ -143,6 +160,37 @@ class Handover(Share):
     def _resumed(self, keys: list[Any]) -> None:
         for key in keys:
             self._scheduler.health.forget(Key.parse(key))
+        self._ask_again_elsewhere()
+
+    async def _read_overrides(self) -> None:
+        await self._scheduler.controls.read_overrides()
+        self._ask_again_elsewhere()
+
+    def _ask_again_elsewhere(self) -> None:
+        if self._holds.elsewhere:
+            self._holds.elsewhere.clear()
+            self._scheduler.agenda.mark_all([lane for lane in self._backlog.lanes.values() if lane.waits])
+
+    # Source addresses.
+
+    def _check_addresses(self) -> None:
+        if self._addresses.check():
+            self._cleared.clear()
+            self._do(self._advertise)
+
+    async def _advertise(self) -> None:
+        """Tell the others which addresses this relay has, and read what their limits have used."""
+        node, own = self._node, {source_lease(address): address for address in self._addresses.own}
+        await node.release({name for name in node.held if name.startswith(source_lease(""))} - own.keys())
+        if (missing := own.keys() - node.held) and (gained := await node.acquire(missing)):
+            quotas = await self._store.notes_about("quota", [EVERYWHERE], self._clock.now())
+            limits = self._holds.limits
+            restore_notes(
+                self._holds,
+                [{}, quotas, {}],
+                lambda key: source_lease(key.source) in gained and key not in limits,
+            )
+            await self._store.announce(Topic.SURVEY, [])
 
     # Lanes.
 
@@ -161,6 +209,9 @@ class Handover(Share):
         self._do(self._take_lanes)
 
     async def _survey(self) -> None:
+        self._check_addresses()
+        await self._advertise()
+        self._ask_again_elsewhere()
         self._anothers.clear()  # Their owners may be the ones that have gone.
         stored = some = await self._store.lanes_after("", _STEP)
         while len(some) == _STEP:
@@ -211,35 +262,45 @@ class Handover(Share):
 
     # Sites.
 
-    def _site_lease(self, site: str) -> str:
-        """A lane may switch between a route and its fallback at any moment, so those have one owner."""
-        routes = self._settings().routes
-        chained = {name for route in routes if route.fallback for name in (route.name, route.fallback)}
-        return site_lease("routes with a fallback" if route_named_by(site) in chained else site)
+    def _heading_for(self, lane: Lane) -> Placement | None:
+        """The choice whose lease the lane needs. None while it has to wait wherever it is."""
+        if not self._addresses.is_split(lane):
+            return lane.choices[0]
+        answer = self._holds.why_waiting(lane, lane.choices, self._clock.now())
+        return answer if isinstance(answer, Placement) else None
 
     async def _take_sites(self) -> None:
-        node, token, now = self._node, self._node.token, self._clock.now()
+        node, token, now, addresses = self._node, self._node.token, self._clock.now(), self._addresses
         some = list(islice(self._sites_wanted, _STEP))
-        wanted = {lane: lane.choices for lane in some if lane.state is LaneState.LEASING}
-        lease_of = {lane: self._site_lease(choices[0].target.site) for lane, choices in wanted.items()}
-        placed = [placed_note(lane.name, choices[0].target, now) for lane, choices in wanted.items()]
+        routed = {lane: lane.choices for lane in some if lane.state is LaneState.LEASING}
+        wanted = {lane: placement for lane in routed if (placement := self._heading_for(lane))}
+        lease_of = {lane: addresses.lease_for(placement) for lane, placement in wanted.items()}
+        can_send = {lane for lane, placement in wanted.items() if placement.address not in addresses.lacking}
+        placed = [placed_note(lane.name, choices, now) for lane, choices in routed.items()]
         # Our own blocks and quotas are written with it. A note that cannot be stored is left out.
         written = self._store.writer.record(Change(notes=placed))
         self._store.writer.hurry()
         await written
-        ours = node.note_held(token, await self._store.acquire_leases(token, lease_of.values()))
-        allowed = [lane for lane in wanted if lease_of[lane] in ours or self._keeps_coming_back(lane)]
+        ours = node.note_held(
+            token, await self._store.acquire_leases(token, [lease_of[one] for one in can_send])
+        )
+        allowed = {lane for lane in can_send if lease_of[lane] in ours or self._keeps_coming_back(lane)}
         await self._learn({lane: lease_of[lane] for lane in allowed}, now)
+        closed = await self._find_closed({
+            lane: wanted[lane] for lane in wanted.keys() - allowed if addresses.is_split(lane)
+        })  # fmt: skip
         unwanted = {}
         for lane in some:
             self._sites_wanted.pop(lane, None)
             if lane.state is not LaneState.LEASING:
                 continue
             self._dispatcher.make_idle(lane)
-            if lane.choices is not wanted.get(lane):  # It has been routed afresh meanwhile.
+            if lane.choices is not routed.get(lane):  # It has been routed afresh meanwhile.
                 self._scheduler.agenda.mark(lane)
-            elif lane in allowed:
-                self._cleared[lane.name] = lane.choices[0].target.site, lane.choices[0].target.reach
+            elif lane in allowed or lane in closed or lane not in wanted:
+                cleared = self._cleared.setdefault(lane.name, {})
+                if lane in allowed:
+                    cleared[_way(wanted[lane])] = lease_of[lane]
                 self._scheduler.agenda.mark(lane)
             elif not lane.busy and lane_lease(lane.name) in node.held:  # Else a row's release marks it again.
                 unwanted[lane.name] = lease_of[lane]
@@ -251,6 +312,19 @@ class Handover(Share):
         if unwanted:
             await self._hand_over(token, unwanted)
 
+    async def _find_closed(self, wanted: dict[Lane, Placement]) -> set[Lane]:
+        """A lane is not handed to a relay that could not send its mail. It tries its next choice instead."""
+        if not wanted:
+            return set()
+        about = {EVERYWHERE}.union(*((lane.key.domain, *one.target.names) for lane, one in wanted.items()))
+        stored, now, closed = await self._view.holds(about, about), self._clock.now(), set()
+        for lane, placement in wanted.items():
+            may_move = not self._keeps_coming_back(lane)
+            if wait := self._addresses.wait_elsewhere(lane, placement, stored, now, may_move=may_move):
+                self._holds.elsewhere[wait.key] = wait
+                closed.add(lane)
+        return closed
+
     async def _learn(self, lease_of: dict[Lane, str], now: float) -> None:
         """Take over what earlier owners knew. Of a destination that we are in charge of, we know best."""
         known = set[str]().union(*(self._learned.get(lease, ()) for lease in set(lease_of.values())))
@@ -258,17 +332,17 @@ class Handover(Share):
             name: lease
             for lane, lease in lease_of.items()
             for one in lane.choices
+            if self._addresses.lease_for(one) == lease or not self._addresses.is_split(lane)
             for name in (lane.key.domain, one.target.site, one.target.reach)
             if name not in known
         }
         if not new:
             return
-        blocks, quotas = [await self._store.notes_about(kind, new, now) for kind in ("block", "quota")]
-        holds = self._scheduler.holds
-        for block in [block for block in holds.blocks if block.key.destination in new]:
+        notes = [await self._store.notes_about(kind, new, now) for kind in KINDS]
+        for block in [block for block in self._holds.blocks if block.key.destination in new]:
             if block.key.kind is not Kind.DOMAIN:  # A lane's owner may have found that before it had a site.
                 self._scheduler.health.forget(block.key)
-        restore_notes(holds, blocks, quotas)
+        restore_notes(self._holds, notes, lambda key: key.source not in self._addresses.lacking)
         for name, lease in new.items():
             self._learned.setdefault(lease, set()).add(name)
 
@@ -291,12 +365,17 @@ class Handover(Share):
             *(key.destination for key in self._scheduler.crew.sites),
             *(one.site_name for one in lanes.values()),
         }
-        in_use = {*map(lane_lease, lanes), *map(self._site_lease, sites)}
+        in_use = {*map(lane_lease, lanes), *map(self._addresses.site_lease, sites)}
+        self._cleared = {name: ways for name, ways in self._cleared.items() if name in lanes}
+        in_use.update(lease for ways in self._cleared.values() for lease in ways.values())
         unused = [
             name for name in self._node.held - in_use if name.startswith((lane_lease(""), site_lease("")))
         ]
-        self._cleared = {name: where for name, where in self._cleared.items() if name in lanes}
         for lease in unused:
             self._learned.pop(lease, None)
         await self._node.release(unused)
         self._do(self._survey)  # Counts drift when a notice and a read overlap; this sets them right.
+
+
+def _way(placement: Placement) -> tuple[str, str, str]:
+    return placement.target.site, placement.target.reach, placement.address

@@ -138,10 +138,14 @@ class Node(Ownership):
 
     def announce_changes(self, db: Database, changes: Sequence[Change]) -> None:
         news: dict[str, tuple[str, int, float, float]] = {}
-        for row in (row for c in changes if not c.duplicate_of for a in c.arrivals for row in a.rows):
-            if not row.finished and lane_lease(row.lane) not in self.held:
-                _, count, due, deadline = news.get(row.lane, ("", 0, row.due, row.deadline))
-                news[row.lane] = row.lane, count + 1, min(due, row.due), min(deadline, row.deadline)
+        entering = [
+            (row, row.lane) for c in changes if not c.duplicate_of for a in c.arrivals for row in a.rows
+        ]
+        entering += [move for change in changes if change.moved for move in change.moves()]
+        for row, lane in entering:
+            if not row.finished and lane_lease(lane) not in self.held:
+                _, count, due, deadline = news.get(lane, ("", 0, row.due, row.deadline))
+                news[lane] = lane, count + 1, min(due, row.due), min(deadline, row.deadline)
         if news:
             self.announce(db, Topic.LANES, list(news.values()))
         if addresses := [item.address for change in changes for item in change.evidence]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from random import Random
 from typing import Final
 
@@ -10,39 +10,49 @@ import msgspec
 
 from relay.clock import Clock
 from relay.config.settings import Settings
-from relay.core.keys import EVERYWHERE, route_site
+from relay.core.keys import EVERYWHERE, Key, route_site
 from relay.delivery.target import Target
 from relay.log import log
 from relay.scheduler.blocks import Blocks
-from relay.scheduler.holds import Holds
+from relay.scheduler.holds import Holds, absence_of
 from relay.scheduler.lane import Lane
 from relay.scheduler.limits import Limits
 from relay.scheduler.overrides import Overrides, stored_overrides
+from relay.scheduler.placement import Placement
 from relay.scheduler.share import View
+from relay.scheduler.waits import Wait, Why
 from relay.store.change import Note
+from relay.store.leases import source_lease
 from relay.store.store import Store
 
+KINDS: Final = ("block", "quota", "warm_up")  # The notes that a site's owner keeps.
 _PLACES_REMEMBERED: Final = 7 * 86400
 # Counting reads an index of all waiting mail. In a larger queue than this, one count serves many requests.
 _ALWAYS_COUNTED: Final = 10_000
 _COUNT_SERVES: Final = 20  # Times as long as it took.
 _OLDEST_COUNT: Final = 30.0
+_MOST_LOOKED_UP: Final = 2000  # For more destinations than this, reading all notes is quicker.
 
 _Lanes = tuple[dict[str, Lane], dict[str, Target]]
 
 
-def placed_note(lane: str, target: Target, now: float) -> Note:
-    """Where a lane's owner found that it goes."""
+def placed_note(lane: str, choices: Sequence[Placement], now: float) -> Note:
+    """Where a lane's owner found that it goes: by MX if it may, since the settings tell the rest."""
+    target = next((one.target for one in choices if not one.target.route), choices[0].target)
     where = msgspec.json.encode([target.site, target.reach]).decode()
     return Note("routed", lane, where, now + _PLACES_REMEMBERED)
 
 
-def restore_notes(holds: Holds, blocks: Mapping[str, str], quotas: Mapping[str, str]) -> None:
-    """A note that cannot be read costs only what it says."""
-    for restore, notes in ((holds.blocks.restore, blocks), (holds.limits.restore, quotas)):
+def restore_notes(
+    holds: Holds, found: Sequence[Mapping[str, str]], wanted: Callable[[Key], bool] | None = None
+) -> None:
+    """`found` has the notes of each of `KINDS`. One that cannot be read costs only what it says."""
+    tables = holds.blocks.restore, holds.limits.restore, holds.warm_ups.restore
+    for restore, notes in zip(tables, found, strict=True):
         for name, text in notes.items():
             try:
-                restore({name: text})
+                if wanted is None or wanted(Key.parse(name)):
+                    restore({name: text})
             except (msgspec.DecodeError, ValueError) as error:
                 log.warning("cluster.note_ignored", name=name, error=str(error))
 
@@ -63,22 +73,39 @@ class SharedView:
 
     async def of(self, names: Iterable[str] | None) -> View:
         """Lanes that are asked for by name are not counted. Pauses, blocks and quotas are read afresh."""
-        store, now = self._store, self._clock.now()
         if names is None:
             lanes, targets = await self._all_lanes()
-            notes = [await store.notes_of_kind(kind, now) for kind in ("block", "quota")]
-        else:
-            lanes, targets = await self._lanes(dict.fromkeys(names, 0))
-            about = {EVERYWHERE, *(route_site(route.name) for route in self._settings().routes)}
-            about.update(lane.key.domain for lane in lanes.values())
-            about.update(name for target in targets.values() for name in (target.site, target.reach))
-            notes = [
-                await store.notes_about(kind, about, now) if lanes else {} for kind in ("block", "quota")
-            ]
+            return View(lanes, await self.holds(None, {one.site for one in targets.values()}), targets)
+        lanes, targets = await self._lanes(dict.fromkeys(names, 0))
+        about = (
+            {EVERYWHERE, *(route_site(route.name) for route in self._settings().routes)} if lanes else set()
+        )
+        about.update(lane.key.domain for lane in lanes.values())
+        about.update(name for target in targets.values() for name in (target.site, target.reach))
+        return View(lanes, await self.holds(about, about), targets)
+
+    async def holds(self, about: set[str] | None, warming_at: set[str] | None) -> Holds:
+        """With the blocks and quotas of some destinations, and the warm-ups at some. None means all."""
+        store, now, sources = self._store, self._clock.now(), self._settings().sources
+        if not any(source.warm_up for source in sources):
+            warming_at = set()
+        notes = []
+        for kind, names in zip(KINDS, (about, about, warming_at), strict=True):
+            if names is None or len(names) > _MOST_LOOKED_UP:
+                notes.append(await store.notes_of_kind(kind, now))
+            else:
+                notes.append(await store.notes_about(kind, names, now) if names else {})
         overrides = Overrides(stored_overrides(await store.notes_of_kind("override", now)))
         holds = Holds(self._settings, overrides, Blocks(Random()), Limits())
-        restore_notes(holds, *notes)
-        return View(lanes, holds, targets)
+        restore_notes(holds, notes)
+        for address in await self.absent(str(source.address) for source in sources):
+            holds.elsewhere[absence_of(address)] = Wait(Why.ABSENT, absence_of(address))
+        return holds
+
+    async def absent(self, addresses: Iterable[str]) -> set[str]:
+        by_lease = {source_lease(address): address for address in addresses}
+        owned = await self._store.lease_owners(by_lease) if by_lease else {}
+        return {address for lease, address in by_lease.items() if lease not in owned}
 
     async def _all_lanes(self) -> _Lanes:
         async with self._counting:

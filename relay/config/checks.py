@@ -36,6 +36,10 @@ def check(settings: Settings) -> None:
     _check_public(settings)
     for n, listener in enumerate(settings.listeners):
         _check_listener(listener, f"listeners[{n}]")
+    warm_ups = {source.address: source.warm_up for source in settings.sources}
+    for n, source in enumerate(settings.sources):
+        if source.warm_up != warm_ups[source.address]:
+            raise SettingsError(f"sources[{n}].address", "is listed twice; use weight to give it more mail")
     for n, route in enumerate(settings.routes):
         _check_route(route, f"routes[{n}]", settings)
     for n, rule in enumerate(settings.rules):

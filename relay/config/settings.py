@@ -23,6 +23,7 @@ from relay.config.values import (
     Rates,
     Secret,
     Size,
+    WarmUp,
 )
 from relay.core.ids import MOST_RECIPIENTS
 from relay.core.model import Cause, EventType, Scope
@@ -166,6 +167,11 @@ class Source(Table, frozen=True, kw_only=True):
 
     address: Annotated[IPAddress, doc("Must be on this machine.", "192.0.2.10")]
     hostname: Annotated[Domain | None, doc("Its EHLO name. Default: hostname.", "out1.example.com")] = None
+    weight: Annotated[Positive, doc("Its share of the mail, against the other addresses of a route.")] = 1
+    warm_up: Annotated[
+        WarmUp,
+        doc("For a new address: true, or its recipients a day at each site, step by step.", [50, 100, 200]),
+    ] = WarmUp()
 
 
 class MailClass(Table, frozen=True, kw_only=True):

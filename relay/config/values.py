@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from relay.config.watched import Watched
 from relay.core import units
 from relay.core.address import BadAddress, parse_domain, strict_address
+from relay.core.warm_up import USUAL_STEPS
 
 _LINE_BREAKS: Final = "\r\n"  # Editors and `echo` leave one after a secret, and it is never part of it.
 
@@ -67,6 +68,23 @@ class DurationOrOff(Duration):
 
     def written(self) -> Any:
         return super().written() if self else False
+
+
+class WarmUp(Value, tuple[int, ...]):
+    """Empty when switched off."""
+
+    @classmethod
+    def read(cls, value: object) -> Self:
+        if isinstance(value, bool):
+            return cls(USUAL_STEPS if value else ())
+        if not (isinstance(value, list) and value and all(type(n) is int and 0 < n <= 10**12 for n in value)):
+            raise ValueError("expected true, false, or each step's recipients a day, like [50, 100, 200]")
+        if value != sorted(value):
+            raise ValueError("a step must not be smaller than the one before it")
+        return cls(value)
+
+    def written(self) -> Any:
+        return bool(self) if self in ((), USUAL_STEPS) else list(self)
 
 
 class Size(Value, int):

@@ -45,21 +45,29 @@ class LaneKey(NamedTuple):
     mail_class: str
     sender_domain: str
     user: str
-    slot: int  # Picks among [[sources]], so that a greylisted message returns from the same address.
+    slot: int  # Picks among [[sources]] by their weights.
     author: str
+    source: str = ""  # In place of a slot: the address that greylisted mail must return from.
 
     @classmethod
     def parse(cls, stored: str) -> "LaneKey":
         # Many lanes share these words, so each is kept once.
         domain, mail_class, sender_domain, user, slot, *author = map(sys.intern, stored.split(" "))
-        return cls(domain, mail_class, sender_domain, user, int(slot), author[0] if author else sender_domain)
+        number, source = (int(slot), "") if slot.isdigit() else (0, slot)
+        return cls(
+            domain, mail_class, sender_domain, user, number, author[0] if author else sender_domain, source
+        )
+
+    def kept_to(self, source: str) -> str:
+        """The stored key of the lane for such mail that has been greylisted at this address."""
+        return self.domain + lane_suffix(self.mail_class, self.sender_domain, self.user, source, self.author)
 
     @property
     def traits(self) -> Traits:
         return Traits(self.domain, self.user, self.sender_domain, self.author)
 
 
-def lane_suffix(mail_class: str, sender_domain: str, user: str, slot: int, author: str) -> str:
+def lane_suffix(mail_class: str, sender_domain: str, user: str, slot: int | str, author: str) -> str:
     """A recipient's domain and this make a stored LaneKey. The author is left out if it is the sender's."""
     suffix = f" {mail_class} {sender_domain} {user} {slot}"
     return f"{suffix} {author}" if author and author != sender_domain else suffix
@@ -74,6 +82,8 @@ class Kind(StrEnum):
     HOSTS = "hosts"  # An outage of an exact set of hosts.
     REFUSALS = "refusals"  # A site refuses or throttles the mail that has certain traits.
     AUTHOR = "author"  # The From field may not leave by this route.
+    WARM_UP = "warm_up"  # A new source address's allowance at a site.
+    ELSEWHERE = "elsewhere"  # In a cluster: a way out that is another relay's, or no relay's.
 
 
 class Key(NamedTuple):

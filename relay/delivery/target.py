@@ -1,6 +1,7 @@
 """Where a lane's mail goes, and under what TLS policy."""
 
-from typing import Final
+import asyncio
+from typing import Final, Literal
 
 import msgspec
 
@@ -17,6 +18,10 @@ from relay.delivery.tls.mta_sts import MtaSts
 _STRICTNESS: Final = ("off", "opportunistic", "required", "verified")
 _POLICY_REVIEW: Final = 300.0
 _APART_FOR: Final = 3600.0
+_HOSTS_ASKED: Final = 10
+
+IpVersion = Literal[4, 6]
+_BOTH: Final[tuple[IpVersion, ...]] = (4, 6)
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -31,6 +36,7 @@ class Target(msgspec.Struct, frozen=True):
     expires: float = NEVER
     outcome: Outcome | None = None
     pool: Route | None = None  # The route with `mx = true` that chose this way. Then `route` is None.
+    ip_versions: tuple[IpVersion, ...] = _BOTH  # Those that its hosts may have addresses in.
 
     @property
     def any_route(self) -> Route | None:
@@ -58,6 +64,10 @@ def no_mail_taken(domain: str, found: MailHosts) -> Outcome:
 def loop_to_ourselves(domain: str) -> Outcome:
     words = f"The mail server of {domain} is this relay itself; the domain needs another MX, or a route"
     return trouble(Stage.DNS, Cause.BAD_DOMAIN, "5.4.6", words, verdict=Verdict.DOUBT)
+
+
+def ip_version(address: str) -> IpVersion:
+    return 6 if ":" in address else 4
 
 
 def _stricter(one: TlsLevel, other: TlsLevel) -> TlsLevel:
@@ -101,6 +111,7 @@ class Router:
             settings.hostname,
             *(source.hostname or settings.hostname for source in settings.sources),
         }
+        self._has_both_versions = len({ip_version(source.address) for source in settings.sources}) > 1
         # The longest pattern is the most specific.
         names = sorted(
             (name for name in settings.destinations if name.startswith("mx:")), key=len, reverse=True
@@ -167,7 +178,24 @@ class Router:
         if now < self._apart_until.get(domain, 0.0):
             site = _name_of(found.hosts)
         expires = min(found.expires, now + _POLICY_REVIEW)
-        return Target(domain, site, _name_of(hosts), hosts, None, tls, found.secure, found.canonical, expires)
+        versions = await self._ip_versions_of(hosts) if self._has_both_versions else _BOTH
+        return Target(
+            domain, site, _name_of(hosts), hosts, None, tls, found.secure, found.canonical, expires,
+            ip_versions=versions,
+        )  # fmt: skip
+
+    async def _ip_versions_of(self, hosts: tuple[MxHost, ...]) -> tuple[IpVersion, ...]:
+        """Most sites have no IPv6. Finding that out by an attempt would defer mail and report an outage."""
+
+        async def may_have(host: str, version: IpVersion) -> bool:
+            try:
+                return bool((await self.resolver.addresses(host, version)).addresses)
+            except DnsTrouble:
+                return True
+
+        asked = [(host, version) for _, host in hosts[:_HOSTS_ASKED] for version in _BOTH]
+        answers = await asyncio.gather(*(may_have(*question) for question in asked))
+        return tuple({version for (_, version), has in zip(asked, answers, strict=True) if has})
 
     def known_target(self, lane: LaneKey) -> Target | None:
         """Where the lane's mail would go, as far as is known without a look-up. Do not send by it."""

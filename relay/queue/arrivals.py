@@ -10,6 +10,7 @@ from relay.core.address import domain_of
 from relay.core.ids import Ids
 from relay.core.keys import lane_suffix
 from relay.core.model import NO_OPTIONS, Content, Message, Options, Recipient
+from relay.core.weights import slot_count
 from relay.store.change import Arrival
 
 
@@ -47,7 +48,8 @@ class Arrivals:
         due = max(message.created, message.options.send_at)
         notice = settings.mail_class(message.mail_class).delay_notice
         deadline = min(round(due + notice, 3), message.expires) if notice else message.expires
-        slot = self._rng.randrange(len(settings.sources)) if settings.sources else 0
+        sources = settings.sources
+        slot = self._rng.randrange(slot_count([one.weight for one in sources])) if sources else 0
         suffix = lane_suffix(message.mail_class, domain_of(message.sender), message.user, slot, author)
         rows = [
             Recipient(

@@ -1,7 +1,7 @@
 """A job's life: it becomes an `Attempt` for a session, and the session's `Result` becomes transitions."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Final
 
 import msgspec
@@ -12,13 +12,15 @@ from relay.core.address import domain_of
 from relay.core.blame import Advice
 from relay.core.ids import queue_id
 from relay.core.model import Cause, Content, Outcome, Recipient, Stage, Verdict
-from relay.core.verdict import trouble
+from relay.core.verdict import quotable, trouble
+from relay.core.warm_up import is_objection
 from relay.delivery.attempt import Attempt, Result, Stall
 from relay.delivery.session import Session
 from relay.delivery.stamps import Stamps
 from relay.log import log
 from relay.queue.suppressions import Suppressions
 from relay.queue.transitions import Deferral, Transitions
+from relay.scheduler import warm_ups
 from relay.scheduler.backlog import Backlog
 from relay.scheduler.health import NO_ADVICE, Health
 from relay.scheduler.holds import Holds, Terms
@@ -55,7 +57,7 @@ class Attempts:
 
     def begin(self, lane: Lane, placement: Placement, batch: Batch, terms: Terms, now: float) -> Job:
         job = Job(lane, placement, batch, terms, now, self._settings(), self._store.ownership.token)
-        if terms.limits:
+        if terms.limits or placement.warm_up:
             self._charge(job)
         if terms.outages or terms.block:
             self._health.begin(job)
@@ -75,6 +77,8 @@ class Attempts:
         job.is_charged = True
         for limit in job.terms.limits:
             limit.charge(len(job.batch.rows), job.began)
+        if warm_ups.counts(job.lane, job.placement):
+            self._reserve(job, len(job.batch.rows))
 
     def _refund(self, job: Job) -> None:
         job.is_charged = False
@@ -82,6 +86,13 @@ class Attempts:
             limit.in_flight -= 1
             limit.refund(len(job.batch.rows) - job.delivered, job.began)
             self._waitlist.wake(limit.cap.key)
+        if job.reserved:
+            self._reserve(job, -job.reserved)
+            self._waitlist.wake(warm_ups.key_of(job.placement))
+
+    def _reserve(self, job: Job, recipients: int) -> None:
+        job.reserved += recipients
+        self._holds.warm_ups.reserve(job.placement, recipients)
 
     # Before MAIL.
 
@@ -141,7 +152,7 @@ class Attempts:
         job.claimed = self._backlog.claim(job.lane, job.batch.rows) if self.may_go_on(job) else []
         if job.claimed:
             job.holds_rows = False
-            if job.terms.limits and not job.is_charged:  # A silent host has answered after all.
+            if not job.is_charged and (job.terms.limits or job.placement.warm_up):  # A silent host answered.
                 self._charge(job)
         return job.claimed
 
@@ -150,7 +161,7 @@ class Attempts:
         return (
             job.settings is self._settings()
             and self._clock.now() < job.batch.message.expires
-            and not (overrides and overrides.pause_of(lane.key, job.placement.target))
+            and not (overrides and overrides.pause_of(lane.key, job.placement))
             and not (job.claimed and any(lane.busy.get(row.id) for row in job.claimed))
             and self.still_owns(job)
         )
@@ -247,6 +258,8 @@ class Attempts:
             job.claimed = [row for row in job.claimed if row.id not in ids]
         elif job.claimed:
             job.claimed = []
+        if job.placement.site.source:
+            self._settle_for_source(job, result, advice, transitions)
         if job.terms.limits and job.delivered:
             self._note_quotas(job, transitions)
         if transitions.change.is_empty and not transitions.unsettled:
@@ -258,6 +271,36 @@ class Attempts:
     def hurried(self, recorded: asyncio.Future[None]) -> asyncio.Future[None]:
         self._store.writer.hurry()
         return recorded
+
+    def _settle_for_source(
+        self, job: Job, result: Result, advice: Mapping[int, Advice], transitions: Transitions
+    ) -> None:
+        """Greylisted rows keep the address whatever happens next, so they count for its warm-up now."""
+        lane, placement, change = job.lane, job.placement, transitions.change
+        used, objection = 0, None
+        for outcome, rows in result.outcomes:
+            if outcome.verdict is Verdict.AGAIN:
+                continue
+            given = [advice.get(row.id) or Advice() for row in rows]
+            greylisted = [
+                row
+                for row, one in zip(rows, given, strict=True)
+                if row.cause == Cause.GREYLISTED and not (row.finished or one.held_by)
+            ]
+            if greylisted and lane.key.source != placement.address:
+                change.moved |= {row.id: lane.key.kept_to(placement.address) for row in greylisted}
+            used += len(rows) if outcome.verdict is Verdict.DELIVERED else len(greylisted)
+            limits_us = any(one.held_by and one.held_by.proved for one in given)
+            if not greylisted and is_objection(outcome, site_limits_us=limits_us):
+                is_sites_own = self._health.speaks_for_site(job, outcome.host)
+                objection = quotable(outcome, job.batch.rows) if is_sites_own else objection
+        if not warm_ups.counts(lane, placement):
+            used = 0
+        if placement.warm_up and (used or objection):
+            self._reserve(job, -min(used, job.reserved))
+            change.notes.append(
+                self._holds.warm_ups.record(lane, placement, used, objection, transitions.now)
+            )
 
     def _note_quotas(self, job: Job, transitions: Transitions) -> None:
         for limit in job.terms.limits:

@@ -140,6 +140,10 @@ class Backlog:
             self.put_back(in_line.rows, in_line.content)
         if written:
             self.release(written)
+        for row, name in change.moves() if change.moved else ():
+            self.count(self.lane(row.lane), -1)
+            self.count(lane := self.lane(name), 1)
+            self.note_due(lane, row.due)
 
     def _offer(self, arrival: Arrival) -> None:
         """Fresh mail skips the way back from disk, unless older mail is ahead of it there."""

@@ -1,11 +1,11 @@
-"""An operator's say over destinations: pausing, limiting and resuming them."""
+"""An operator's say over destinations and source addresses: pausing, limiting and resuming them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from relay.clock import Clock
 from relay.core.blocks import Block
-from relay.core.keys import Key
+from relay.core.keys import EVERYWHERE, Key
 from relay.core.model import NEVER, EventType
 from relay.core.units import format_time
 from relay.scheduler.health import Health
@@ -16,6 +16,8 @@ from relay.scheduler.waitlist import Waitlist
 from relay.scheduler.waits import Why
 from relay.store.change import Change
 from relay.store.store import Store
+
+Wanted = Callable[[Why, Key, Block | None], bool]
 
 
 class Lifted(NamedTuple):
@@ -66,18 +68,33 @@ class Controls:
         self,
         destination: str,
         mail_class: str | None = None,
-        wanted: Callable[[Why, Key, Block | None], bool] = lambda why, key, block: True,
+        wanted: Wanted = lambda why, key, block: True,
     ) -> Lifted:
         """End the overrides that bear this name and, unless a class is named, the relay's own blocks."""
+        blocks = await self._overview.blocks_named(destination) if mail_class is None else []
+        return await self._lift(destination, "", mail_class, blocks, wanted)
+
+    async def resume_source(self, source: str, mail_class: str | None, wanted: Wanted) -> Lifted:
+        """The same for one of our addresses. Its warm-up goes on."""
+        blocks = await self._overview.blocks_from(source) if mail_class is None else []
+        return await self._lift(EVERYWHERE, source, mail_class, blocks, wanted)
+
+    async def _lift(
+        self,
+        destination: str,
+        source: str,
+        mail_class: str | None,
+        blocks: list[Block],
+        wanted: Wanted,
+    ) -> Lifted:
         if self._store.ownership.shared:
             await self.read_overrides()
         now, change = self._clock.now(), Change()
-        blocks = await self._overview.blocks_named(destination) if mail_class is None else []
         lifted = Lifted(
             [
                 override
                 for override in self._overrides.values()
-                if override.destination == destination
+                if (override.destination, override.source) == (destination, source)
                 and mail_class in (None, override.mail_class)
                 and wanted(Why.LIMITED if override.rate else Why.PAUSED, override.key, None)
             ],
@@ -129,4 +146,9 @@ class Controls:
 
 
 def _about(override: Override) -> dict[str, object]:
-    return {"destination": override.destination, "scope": "operator", "class": override.mail_class}
+    return {
+        "destination": override.destination,
+        "scope": "operator",
+        "class": override.mail_class,
+        "source": override.source,
+    }

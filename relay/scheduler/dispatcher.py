@@ -34,6 +34,7 @@ _CROWD_A_TURN: Final = 500
 # A lane that waits for a pace keeps the start of its window, if few others wait for the same.
 _BATCHES_KEPT: Final = 100
 _SHORT_LINE: Final = 16
+_LASTING: Final = (Why.PAUSED, Why.OVER_QUOTA, Why.FORBIDDEN, Why.WARMING, Why.ABSENT)
 
 
 class Dispatcher:
@@ -192,7 +193,7 @@ class Dispatcher:
         self._waitlist.join(lane, waits)
         self._waitlist.call_next(lane)
         last = waits[-1]
-        is_lasting = last.why in (Why.PAUSED, Why.OVER_QUOTA, Why.FORBIDDEN) or (
+        is_lasting = last.why in _LASTING or (
             last.why is Why.DOWN
             and last.key.kind is not Kind.REFUSALS
             and bool(last.block and last.block.announced)

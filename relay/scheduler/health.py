@@ -143,9 +143,12 @@ class Health:
         route = job.placement.target.route
         return route is not None and route not in self._router().routes.values()
 
+    def speaks_for_site(self, job: Job, host: str) -> bool:
+        return self._router().speaks_for(job.placement.target.site, host)
+
     def _is_foreign(self, job: Job, hosts: Iterable[str], *, is_trouble: bool) -> bool:
         router, target = self._router(), job.placement.target
-        is_foreign = not all(router.speaks_for(target.site, host) for host in hosts)
+        is_foreign = not all(self.speaks_for_site(job, host) for host in hosts)
         if is_foreign and is_trouble:
             router.set_apart(target.domain, self._clock.now())
             job.lane.routed_until = 0.0

@@ -16,7 +16,7 @@ import msgspec
 
 from relay.config.settings import Settings
 from relay.core.blocks import Block, Pick, Stock
-from relay.core.keys import FOREIGN_AUTHOR, NOWHERE, Key, Kind
+from relay.core.keys import EVERYWHERE, FOREIGN_AUTHOR, NOWHERE, Key, Kind
 from relay.core.model import Cause, Recipient
 from relay.delivery.target import routes_of
 from relay.scheduler.blocks import Blocks
@@ -25,6 +25,7 @@ from relay.scheduler.limits import Limit, Limits
 from relay.scheduler.overrides import Overrides
 from relay.scheduler.placement import Placement
 from relay.scheduler.waits import Wait, Why
+from relay.scheduler.warm_ups import WarmUps
 
 
 class Terms(msgspec.Struct, frozen=True, gc=False):
@@ -46,6 +47,9 @@ class Holds:
     ) -> None:
         self._settings = settings
         self.overrides, self.blocks, self.limits = overrides, blocks, limits
+        self.warm_ups = WarmUps(settings)
+        # In a cluster: why ways out that are not this relay's were closed, when it last asked the store.
+        self.elsewhere: dict[Key, Wait] = {}
 
     def why_waiting(
         self, lane: Lane, choices: Sequence[Placement], now: float
@@ -68,7 +72,7 @@ class Holds:
                 return placement
             if all(wait.key != other.key for other in waits):
                 waits += (wait,)
-            if not _diverts(wait) or ((pause := self.overrides.get(wait.key)) and not pause.fallback):
+            if not diverts(lane, wait) or ((pause := self.overrides.get(wait.key)) and not pause.fallback):
                 break
             if wait.why is Why.REFUSING:  # Asking again from another address would look like spam.
                 site_to_skip = placement.target.site
@@ -83,7 +87,7 @@ class Holds:
     def _is_plain(self, lane: Lane, placement: Placement) -> bool:
         blocks = self.blocks
         may_be_held = self.overrides or placement.limits or blocks.outages or placement.site in blocks.blame
-        return not may_be_held and lane.key.author != FOREIGN_AUTHOR
+        return not (may_be_held or placement.warm_up or self.elsewhere) and lane.key.author != FOREIGN_AUTHOR
 
     def _before_routing(self, lane: Lane, now: float) -> tuple[Wait, ...]:
         if wait := self._paused(lane, None):
@@ -102,13 +106,15 @@ class Holds:
         return (
             self._paused(lane, placement)
             or self._forbidden(lane, placement)
+            or self._closed_elsewhere(lane, placement, now)
             or self._down(lane, self.blocks.outages_of(lane.key, placement), now)
+            or (self.warm_ups.wait(lane, placement, now) if placement.warm_up else None)
             or self._refused(lane, placement, now)
             or self._limited(lane, placement, now)
         )
 
     def _paused(self, lane: Lane, placement: Placement | None) -> Wait | None:
-        pause = self.overrides.pause_of(lane.key, placement.target if placement else None)
+        pause = self.overrides.pause_of(lane.key, placement)
         return Wait(Why.PAUSED, pause.key, pause.until) if pause else None
 
     def _forbidden(self, lane: Lane, placement: Placement) -> Wait | None:
@@ -120,6 +126,13 @@ class Holds:
         ):
             return None
         return Wait(Why.FORBIDDEN, Key(Kind.AUTHOR, target.site))
+
+    def _closed_elsewhere(self, lane: Lane, placement: Placement, now: float) -> Wait | None:
+        if not self.elsewhere:
+            return None
+        wait = self.elsewhere.get(absence_of(placement.address))
+        wait = wait or self.elsewhere.get(key_elsewhere(lane, placement))
+        return wait if wait and now < wait.until else None
 
     def _down(self, lane: Lane, outages: Sequence[Block], now: float) -> Wait | None:
         for outage in outages:
@@ -140,7 +153,7 @@ class Holds:
     def _limited(self, lane: Lane, placement: Placement, now: float) -> Wait | None:
         share = self._share(lane)
         waits = [wait for limit in self._limits_at(lane, placement) if (wait := limit.wait(share, now))]
-        return max(waits, key=lambda wait: wait.why is Why.OVER_QUOTA, default=None)
+        return max(waits, key=lambda wait: diverts(lane, wait), default=None)
 
     def terms(self, lane: Lane, placement: Placement, now: float) -> Terms:
         """For a placement that `why_waiting` has just given."""
@@ -149,6 +162,8 @@ class Holds:
             return Terms(most)
         limits, share = self._limits_at(lane, placement), self._share(lane)
         most = min([most, *(quota.room(now, share) for limit in limits for quota in limit.budget.quotas)])
+        if placement.warm_up:
+            most = min(most, self.warm_ups.room(lane, placement, now) or most)
         outages, block = blocks.outages_of(lane.key, placement), blocks.refusals_of(lane.key, placement)
         refusals = blame.evidence.refusals if (blame := blocks.blame.get(placement.site)) else 0
         if block is None:
@@ -171,7 +186,7 @@ class Holds:
     def _limits_at(self, lane: Lane, placement: Placement) -> list[Limit]:
         caps = list(placement.limits)
         if self.overrides and placement.target.site != NOWHERE:
-            caps += self.overrides.limits_on(lane.key, placement.target)
+            caps += self.overrides.limits_on(lane.key, placement)
         return [self.limits.of(cap) for cap in caps]
 
     def _share(self, lane: Lane) -> float:
@@ -225,8 +240,18 @@ def _rows_in_window(lane: Lane) -> list[Recipient]:
     return [row for batch in lane.window for row in batch.rows if lane.waiting.get(row.id) is row]
 
 
-def _diverts(wait: Wait) -> bool:
-    """Whether mail tries its next choice. It does not if the wait is only for a pace."""
+def absence_of(address: str) -> Key:
+    return Key(Kind.ELSEWHERE, EVERYWHERE, address)
+
+
+def key_elsewhere(lane: Lane, placement: Placement) -> Key:
+    return Key(Kind.ELSEWHERE, placement.target.site, placement.address, lane.key.mail_class, lane.key.traits)
+
+
+def diverts(lane: Lane, wait: Wait) -> bool:
+    """Whether mail tries its next choice. It does not if the wait is only for a destination's pace."""
+    if wait.why is Why.LIMITED and wait.key.destination == EVERYWHERE and wait.key.source:
+        return lane.key.source != wait.key.source  # Greylisted mail would have to start again elsewhere.
     if wait.why is Why.REFUSING and wait.block:
         return wait.block.announced or wait.block.last.cause is not Cause.RATE_LIMITED
     return wait.why not in (Why.SLOWED, Why.LIMITED)

@@ -11,7 +11,7 @@ from relay.scheduler.placement import Placement
 class Job:
     __slots__ = (
         "attempt", "batch", "began", "choices", "claimed", "delivered", "holds_probe", "holds_rows",
-        "is_charged", "lane", "owner", "placement", "settings", "terms",
+        "is_charged", "lane", "owner", "placement", "reserved", "settings", "terms",
     )  # fmt: skip
 
     def __init__(
@@ -33,4 +33,5 @@ class Job:
         self.delivered = 0
         self.holds_rows = True  # They are in no window and not yet claimed, so it must give them back.
         self.is_charged = False  # It counts against the limits of its terms.
+        self.reserved = 0  # Recipients for which it holds room in a new address's allowance.
         self.holds_probe = False  # It counts as in flight for the blocks of its terms.

@@ -59,6 +59,7 @@ class DestinationView(msgspec.Struct):
     blocks: list[Block] = []
     slow: list[SlowConnection] = []
     quotas: list[QuotaUse] = []
+    source_waits: list[Wait] = []  # Those of our addresses that its mail waits for.
 
 
 class Load(NamedTuple):
@@ -91,7 +92,7 @@ class Overview:
         return self._blocks_on(self._own, lane) if lane else []
 
     def own_blocks(self) -> list[Block]:
-        return _shown(self._own.holds.blocks, self._clock.now())
+        return shown_blocks(self._own.holds.blocks, self._clock.now())
 
     def own_overrides(self) -> list[Override]:
         return list(self._own.holds.overrides.values())
@@ -121,6 +122,28 @@ class Overview:
                 if destination not in (lane.key.domain, *placement.target.names):
                     return placement.target.site
         return ""
+
+    async def waiting_for(self, key: Key) -> int:
+        """The recipients that have no open way out, and wait for this at one of them."""
+        view = await self._view(None)
+        return sum([
+            lane.count
+            async for lane in _lanes(view)
+            if any(wait.key == key for wait in self._waits_of(view, lane))
+        ])  # fmt: skip
+
+    async def everything(self) -> Holds:
+        """All that can hold mail back, also where no mail waits. It is to look at only."""
+        return await self._share().all_holds() or self._own.holds
+
+    async def absent_sources(self) -> set[str]:
+        """The addresses that no relay can send from."""
+        return await self._share().absent([str(source.address) for source in self._settings().sources])
+
+    async def blocks_from(self, source: str) -> list[Block]:
+        """The outages and refusals that hold back only one of our addresses."""
+        blocks = (await self.everything()).blocks
+        return shown_blocks([block for block in blocks if block.key.source == source], self._clock.now())
 
     async def domains(self) -> set[str]:
         """Those that have had mail lately."""
@@ -193,7 +216,7 @@ class Overview:
             )
             return not is_shared and domains[key] == {name}
 
-        return [block for block in _shown(view.holds.blocks, self._clock.now()) if is_named(block.key)]
+        return [block for block in shown_blocks(view.holds.blocks, self._clock.now()) if is_named(block.key)]
 
     async def destinations(
         self, search: str, start: int, limit: int, *, troubled_only: bool
@@ -202,19 +225,22 @@ class Overview:
         view, now = await self._view(None), self._clock.now()
         holds = view.holds
         blocks, slow = defaultdict[str, list[Block]](list), defaultdict[str, list[SlowConnection]](list)
-        for block in _shown(holds.blocks, now):
+        for block in shown_blocks(holds.blocks, now):
             blocks[block.key.destination].append(block)
         for one in self.slow_connections():
             slow[one.site].append(one)
-        troubled = {*blocks, *slow, *(override.destination for override in holds.overrides.values())}
+        troubled = {*blocks, *slow, *(one.destination for one in holds.overrides.values() if not one.source)}
 
         classes, domains = defaultdict[str, Counter[str]](Counter), defaultdict[str, Counter[str]](Counter)
         paused, overlapping = defaultdict[str, Counter[Override]](Counter), set[str]()
         # A name that is listed only for its pause of one class counts only the mail of that class.
         covered = {(name, "") for name in (*blocks, *slow)}
-        covered.update((one.destination, one.mail_class) for one in holds.overrides.values())
+        covered.update(
+            (one.destination, one.mail_class) for one in holds.overrides.values() if not one.source
+        )
         full: dict[Key, float] = {}
-        has_quotas = any(one.budget.quotas for one in holds.limits.values())
+        source_waits = defaultdict[str, dict[Key, Wait]](dict)
+        may_wait = self._settings().sources or any(one.budget.quotas for one in holds.limits.values())
         async for lane in _lanes(view):
             site, mail_class = self._site_of(view, lane) or lane.key.domain, lane.key.mail_class
             others = {
@@ -227,12 +253,14 @@ class Overview:
                 classes[name][mail_class] += lane.count
                 domains[name][lane.key.domain] += lane.count
             for wait in self._waits_of(view, lane)[:1] if others else ():
-                if wait.why is Why.PAUSED and wait.key.destination != site:
+                if wait.why is Why.PAUSED and wait.key.destination != site and not wait.key.source:
                     paused[site][holds.overrides[wait.key]] += lane.count
-            for wait in self._waits_of(view, lane) if has_quotas else ():
-                if wait.why is Why.OVER_QUOTA:
+            for wait in self._waits_of(view, lane) if may_wait else ():
+                if wait.why is Why.WARMING or (wait.key.source and wait.key.destination == EVERYWHERE):
+                    source_waits[site][wait.key] = wait
+                elif wait.why is Why.OVER_QUOTA:
                     full[wait.key] = wait.until
-        troubled.update(key.destination for key in full)
+        troubled.update(source_waits, (key.destination for key in full))
         queued = Counter({name: own.total() for name, own in classes.items()})
 
         sites = {key.destination for key in self._crew.sites}
@@ -252,6 +280,7 @@ class Overview:
         }  # fmt: skip
         for name, shown in views.items():
             shown.domains = [one for one, count in domains[name].most_common(_DOMAINS_SHOWN) if count]
+            shown.source_waits = list(source_waits[name].values())
         self._fill_in(views, holds, full, now)
         return list(views.values()), len(listed)
 
@@ -259,7 +288,7 @@ class Overview:
         self, views: dict[str, DestinationView], holds: Holds, full: dict[Key, float], now: float
     ) -> None:
         for override in holds.overrides.values():
-            if shown := views.get(override.destination):
+            if not override.source and (shown := views.get(override.destination)):
                 shown.overrides.append(override)
         for site in self._crew.sites.values():
             if shown := views.get(site.key.destination):
@@ -282,7 +311,7 @@ class Overview:
 
     def _slow_by_job(self) -> list[tuple[list[Recipient], SlowConnection]]:
         return [
-            (job.claimed or [], SlowConnection(stall, job.placement.target.site, job.placement.hosts.source))
+            (job.claimed or [], SlowConnection(stall, job.placement.target.site, job.placement.address))
             for worker in self._crew.stalled
             if (job := worker.job) and (stall := worker.session.stall)
         ]
@@ -317,7 +346,7 @@ class Overview:
         if waits := self._waits_of(view, lane):
             return waits[0]._replace(until=min(_expected(wait, lane, self._clock.now()) for wait in waits))
         answer = view.holds.why_waiting(lane, self._choices(view, lane), now := self._clock.now())
-        for block in _shown(
+        for block in shown_blocks(
             view.holds.blocks_at(lane, answer if isinstance(answer, Placement) else None), now
         ):
             return Wait(why_of(block, now), block.key, now, block)
@@ -330,10 +359,10 @@ class Overview:
         found = [
             block for one in self._choices(view, lane) or (None,) for block in holds.blocks_at(lane, one)
         ]
-        return _shown({block.key: block for block in found}.values(), self._clock.now())
+        return shown_blocks({block.key: block for block in found}.values(), self._clock.now())
 
 
-def _shown(blocks: Iterable[Block], now: float) -> list[Block]:
+def shown_blocks(blocks: Iterable[Block], now: float) -> list[Block]:
     """Those that hold any mail back."""
     return [block for block in blocks if block.closed or block.rate(now)]
 

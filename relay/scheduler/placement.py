@@ -8,7 +8,8 @@ from relay.config.settings import Caps, Settings, Source
 from relay.core.keys import NOWHERE, Key, Kind, LaneKey, route_named_by
 from relay.core.model import Stage
 from relay.core.units import Rate
-from relay.delivery.target import Router, Target, routes_of
+from relay.core.weights import in_order
+from relay.delivery.target import Router, Target, ip_version, routes_of
 
 
 class SiteCaps(msgspec.Struct, frozen=True, gc=False):
@@ -37,6 +38,11 @@ class Placement(msgspec.Struct, frozen=True, gc=False):
     hosts: Key
     caps: SiteCaps  # The site's, narrowed by the domain's.
     limits: tuple[Cap, ...]
+    warm_up: tuple[int, ...] = ()  # The source's steps. A route's hosts do not judge us by our address.
+
+    @property
+    def address(self) -> str:
+        return self.hosts.source
 
 
 def caps_of(settings: Settings, site: str) -> SiteCaps:
@@ -85,8 +91,10 @@ def _sources(lane: LaneKey, target: Target, settings: Settings) -> list[Source |
     sources = [source for source in settings.sources if not allowed or source.address in allowed]
     if not sources or target.outcome:
         return [None]
-    first = lane.slot % len(sources)
-    return [*sources[first:], *sources[:first]]
+    # If none of them can reach the hosts, an attempt must find that out and report it.
+    sources = [one for one in sources if ip_version(one.address) in target.ip_versions] or sources
+    order = [sources[n] for n in in_order([one.weight for one in sources], lane.slot, lane.domain)]
+    return [*sorted(order, key=lambda one: one.address != lane.source)]
 
 
 def _placement(lane: LaneKey, target: Target, source: Source | None, settings: Settings) -> Placement:
@@ -107,4 +115,7 @@ def _placement(lane: LaneKey, target: Target, source: Source | None, settings: S
                 limits.append(
                     Cap(Key(Kind.DOMAIN_CAP, lane.domain), tuple(own.rate or ()), own.connections or 0)
                 )
-    return Placement(target, source, site, Key(Kind.HOSTS, target.reach, address), caps, tuple(limits))
+    warm_up = source.warm_up if source and not target.route else ()
+    return Placement(
+        target, source, site, Key(Kind.HOSTS, target.reach, address), caps, tuple(limits), warm_up
+    )

@@ -106,6 +106,7 @@ class Scheduler:
             lane.disk_due = due
         self.holds.blocks.restore(await store.notes_of_kind("block", now))
         self.holds.limits.restore(await store.notes_of_kind("quota", now))
+        self.holds.warm_ups.restore(await store.notes_of_kind("warm_up", now))
         # Looking up every dead domain, only to find it down, would be a storm of its own.
         for key, outage in self.holds.blocks.outages.items():
             is_only_way = (
@@ -169,6 +170,8 @@ class Scheduler:
         for site in self.crew.sites.values():
             for worker in list(site.idle) if difference.concerns_site(site.key.destination) else ():
                 worker.assign(None)
+        if difference.ways_out:
+            self.share.tidy()  # Other relays must hear which source addresses this one has.
         self.health.probe_now(filter(difference.may_mend, self.holds.blocks))
         self.agenda.has_work.set()
         task = asyncio.create_task(self._retry_what_may_be_mended(difference), name="reload")
@@ -200,6 +203,7 @@ class Scheduler:
                 self.backlog.drop_if_empty(lane)
         self.crew.forget_unused(now)
         self.holds.limits.forget_unused(now)
+        self.holds.warm_ups.forget_unused(now)
         self.health.tidy()
         self.share.tidy()
         # Only a probe looks its domain up again, and one of the others may have moved to hosts that work.

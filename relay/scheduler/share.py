@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from relay.delivery.sources import why_unusable
 from relay.delivery.target import Target
 from relay.scheduler.holds import Holds
 from relay.scheduler.lane import Lane
@@ -53,6 +54,14 @@ class Share:
 
     async def count_unfinished(self) -> int | None:
         """In the whole queue. None if this relay's own memory shows everything."""
+        return None
+
+    async def absent(self, addresses: Iterable[str]) -> set[str]:
+        """Those of our source addresses that no relay has."""
+        return set(filter(why_unusable, addresses))
+
+    async def all_holds(self) -> Holds | None:
+        """None if this relay's own memory shows everything."""
         return None
 
     async def view(self, lanes: Iterable[str] | None) -> View | None:

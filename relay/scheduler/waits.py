@@ -17,6 +17,8 @@ class Why(StrEnum):
     LIMITED = "limited"  # It keeps to a rate or a number of connections from the settings or an operator.
     OVER_QUOTA = "over_quota"  # An hourly or daily quota is used up, or its class's share of it is.
     FORBIDDEN = "forbidden"  # Its From field is not its user's, and this way out would not rewrite it.
+    WARMING = "warming"  # A new address has used its day's allowance at the site, or its class's share of it.
+    ABSENT = "absent"  # In a cluster: no running relay has the address.
 
 
 class Wait(NamedTuple):

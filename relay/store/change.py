@@ -73,6 +73,7 @@ class Change(msgspec.Struct):
 
     arrivals: list[Arrival] = []
     rows: list[Recipient] = []
+    moved: dict[int, str] = {}  # By id: the lanes that some of those rows go to.
     events: list[EventRow] = []
     notes: list[Note] = []
     evidence: list[Evidence] = []
@@ -100,6 +101,10 @@ class Change(msgspec.Struct):
     @property
     def is_empty(self) -> bool:
         return not (self.rows or self.notes or self.events or self.requests or self.carried_out)
+
+    def moves(self) -> list[tuple[Recipient, str]]:
+        """Each row that changes its lane, with the new one."""
+        return [(row, self.moved[row.id]) for row in self.rows if row.id in self.moved]
 
     def add_event(
         self, kind: EventType, now: float, detail: dict[str, object], row: Recipient | None = None

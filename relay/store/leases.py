@@ -26,6 +26,11 @@ def lane_lease(lane: str) -> str:
     return f"lane {lane}"
 
 
+def source_lease(address: str) -> str:
+    """A relay that has the address takes this, so that the others can find it."""
+    return f"source {address}"
+
+
 def join(db: Database, token: str, name: str, seconds: float) -> int:
     """Gives a number that no other relay has, for its queue ids."""
     db.take_turns("relays")

@@ -19,6 +19,7 @@ _CHANGED: Final = Columns(
     "id int, state text, due real, deadline real, attempts int, doubts int, throttles int, cause text,"
     " status text, reply text, host text, source text, reason text, finished real, version int, site text"
 )
+_MOVED: Final = Columns("id int, lane text")
 
 
 class Stale(Exception):
@@ -36,6 +37,7 @@ def _update(columns: Columns, also_set: str, also_needs: str) -> str:
 
 _MARK_DELIVERED: Final = _update(_DELIVERED, ", state = 'delivered', cause = ''", "")
 _WRITE_BACK: Final = _update(_CHANGED, "", " AND recipients.version + 1 = new.version")
+_MOVE: Final = _update(_MOVED, "", "")
 
 
 def write(db: Database, changes: Sequence[Change]) -> dict[int, int]:
@@ -72,6 +74,8 @@ def write(db: Database, changes: Sequence[Change]) -> dict[int, int]:
         raise Stale
     if changed and db.with_rows(_WRITE_BACK, _CHANGED, changed) != len(changed):
         raise Stale
+    if moved := [(row.id, lane) for change in changes if change.moved for row, lane in change.moves()]:
+        db.with_rows(_MOVE, _MOVED, moved)
     return done_with
 
 

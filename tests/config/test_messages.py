@@ -30,6 +30,13 @@ MISTAKES = [
     (ROUTE + "mx = true", "routes[0].hosts: cannot be used with mx = true"),
     ("[[routes]]\nmx = true\nimplicit_tls = false", "routes[0].implicit_tls: cannot be used with mx = true"),
     ("[[routes]]\nmx = true\nrate = '5/s'", "routes[0].rate: belongs in [destinations]"),
+    ("[[sources]]\naddress = '::1'\nweight = 0", "sources[0].weight: must be at least 1"),
+    ("[[sources]]\naddress = '::1'\nwarm_up = [0]", "sources[0].warm_up: expected true, false, or each"),
+    ("[[sources]]\naddress = '::1'\nwarm_up = [9, 5]", "sources[0].warm_up: a step must not be smaller"),
+    (
+        "sources = [{address = '::1', warm_up = true}, {address = '::1'}]",
+        "sources[0].address: is listed twice",
+    ),
     ("[[routes]]\nhosts = []", "routes[0].hosts: needs at least one value"),
     ("[[routes]]\nhosts = ['smtp://a.test']", "routes[0].hosts: 'smtp://a.test' is not a host and port"),
     ("hostname = 'not a name'", "hostname: the domain is not a valid name"),

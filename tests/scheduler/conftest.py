@@ -1,8 +1,11 @@
+from collections import Counter
+
 import pytest
 
 from relay.core.model import Action
 from tests.postgres import engine, postgres  # noqa: F401
 
+OLD, NEW = "127.0.5.1", "127.0.5.2"  # Source addresses.
 FULL = "452 4.2.2 Mailbox full"
 UNKNOWN = "550 5.1.1 No such user"
 SLOW_DOWN = "451 4.7.1 Rate limit exceeded, too many messages, slow down"
@@ -33,3 +36,24 @@ def times(sink, recipient):
 def act(relay, action, *queue_ids):
     ids = [row.id for queue_id in queue_ids for row in relay.rows(queue_id)]
     return relay.call(relay.app.scheduler.act, Action(action), ids)[:2]
+
+
+def clients(relay, sink):
+    """Of the mail that has come since the last call."""
+    relay.settle()
+    counts = Counter(mail.client for mail in sink.mail)
+    sink.mail.clear()
+    return counts
+
+
+def greylist(sink):
+    """As postgrey does: by client and recipient. Gives the pairs that it has seen."""
+    seen = set()
+
+    def answer(mail):
+        is_new = (pair := (mail.client, mail.recipient)) not in seen
+        seen.add(pair)
+        return "450 4.2.0 Greylisted for 60 seconds" if is_new else None
+
+    sink.on("rcpt", answer)
+    return seen

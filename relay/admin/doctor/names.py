@@ -2,7 +2,6 @@
 
 import asyncio
 import ipaddress
-import socket
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -10,6 +9,7 @@ from relay.admin.doctor.finding import Check, Finding
 from relay.config.settings import Settings
 from relay.delivery.dns.queries import RESOLV_CONF, system_servers
 from relay.delivery.dns.resolver import DnsTrouble, Resolver
+from relay.delivery.sources import why_unusable
 
 
 async def resolver_works(settings: Settings, resolver: Resolver, domains: Sequence[str]) -> Finding:
@@ -83,12 +83,9 @@ async def _reverse(check: Check, resolver: Resolver, name: str) -> Finding:
 
 def source_is_ours(address: str) -> Finding:
     check = Check("source", address)
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-            probe.bind((address, 0))
-    except OSError as error:
+    if why := why_unusable(address):
         return check.fault(
-            f"Mail cannot leave from it: {error.strerror}.",
+            f"Mail cannot leave from it: {why}.",
             "Give this machine the address, or remove it from [[sources]].",
         )
     return check.ok("It is on this machine.")

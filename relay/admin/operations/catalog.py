@@ -102,6 +102,22 @@ RESUME: Final = Operation(
     "destinations.resume", "POST", "/v1/destinations/resume", asks.Resume, gives.Resumed,
     "End a destination's pauses and limits, the relay's own too.",
 )
+SOURCES: Final = Operation(
+    "sources.list", "GET", "/v1/sources", asks.ListSources, gives.Sources,
+    "Each of our addresses, with its warm-up and its trouble at each site.",
+)
+PAUSE_SOURCE: Final = Operation(
+    "sources.pause", "POST", "/v1/sources/pause", asks.PauseSource, gives.SourceOverridden,
+    "Send nothing from an address. Its mail goes from another, or waits.",
+)
+LIMIT_SOURCE: Final = Operation(
+    "sources.limit", "POST", "/v1/sources/limit", asks.LimitSource, gives.SourceOverridden,
+    "Send from an address no faster than a rate. The rest goes from another, or waits.",
+)
+RESUME_SOURCE: Final = Operation(
+    "sources.resume", "POST", "/v1/sources/resume", asks.ResumeSource, gives.SourceResumed,
+    "End an address's pauses and limits, the relay's own too. Its warm-up goes on.",
+)
 SUPPRESSIONS: Final = Operation(
     "suppressions.list", "GET", "/v1/suppressions", asks.ListSuppressions, gives.Suppressions,
     "The entries in force, by address.",

@@ -1,21 +1,17 @@
 """Destinations: how each is doing, and an operator's pauses and limits."""
 
 import contextlib
-import hashlib
 import ipaddress
 from collections.abc import Callable
-from functools import partial
 from typing import Final
-
-from msgspec.structs import asdict
 
 from relay.admin.operations.narrative import awaited, kind_of
 from relay.admin.operations.problems import invalid, parsed, whole_number
 from relay.admin.operations.requests import Limit, ListDestinations, Pause, Resume
+from relay.admin.operations.restraints import all_lifted, chosen, end_of, known_class, of_block, of_override
 from relay.admin.operations.results import (
     Destination,
     Destinations,
-    Lifted,
     Overridden,
     PausedElsewhere,
     Quota,
@@ -23,24 +19,21 @@ from relay.admin.operations.results import (
     Resumed,
     time_or_none,
 )
-from relay.admin.operations.times import parse_end
 from relay.clock import Clock
 from relay.config.errors import nearest
 from relay.config.settings import Settings
 from relay.core.address import parse_domain, with_a_labels
-from relay.core.blocks import Block
-from relay.core.keys import Key, route_named_by, route_site
-from relay.core.model import NEVER
+from relay.core.keys import route_named_by, route_site
 from relay.core.units import Rate, format_time
 from relay.delivery.dns.resolver import DnsTrouble
 from relay.delivery.target import Router
 from relay.log import log
 from relay.scheduler.controls import Controls
-from relay.scheduler.holds import why_of
 from relay.scheduler.overrides import Override
 from relay.scheduler.overview import DestinationView, Overview
+from relay.scheduler.waits import Wait, Why
 
-_WORST_FIRST: Final = ("paused", "down", "over_quota", "limited", "slowed", "stalled")
+_WORST_FIRST: Final = ("paused", "down", "over_quota", "warming", "limited", "slowed", "stalled")
 _MOST_RESTRAINTS: Final = 50
 
 
@@ -69,34 +62,34 @@ class DestinationOperations:
         return Destinations([await self._shown(view, now) for view in views], total, cursor, format_time(now))
 
     async def pause(self, request: Pause) -> Overridden:
-        classes, mail_class = self._settings().classes, request.mail_class
-        if mail_class is not None and mail_class not in classes:
-            raise invalid(f"class: there is no class {mail_class[:40]!r}; {nearest(mail_class, classes)}")
+        mail_class = known_class(request.mail_class, self._settings())
         destination = await self._known(request.destination)
         pause = Override(
-            destination, mail_class or "", until=self._end(request.duration), fallback=request.fallback
+            destination,
+            mail_class,
+            until=end_of(request.duration, self._clock.now()),
+            fallback=request.fallback,
         )
         return await (self._effect_of(pause) if request.dry_run else self._set(pause))
 
     async def limit(self, request: Limit) -> Overridden:
         rate, destination = parsed(Rate, request.rate, "rate"), await self._known(request.destination)
-        return await self._set(Override(destination, rate=str(rate), until=self._end(request.duration)))
+        return await self._set(
+            Override(destination, rate=str(rate), until=end_of(request.duration, self._clock.now()))
+        )
 
     async def resume(self, request: Resume) -> Resumed:
         # An override may outlive the route that it is about, so the name need not be known.
         destination = self._named(request.destination)
-        now, only = self._clock.now(), request.only
-        overrides, blocks = await self._controls.resume(
+        now = self._clock.now()
+        ended = await self._controls.resume(
             destination,
             request.mail_class,
-            lambda why, key, block: only in (None, kind_of(why, block)) and request.id in (None, _id_of(key)),
+            chosen(request.only, request.id),
         )
-        lifted = [
-            *(Lifted(destination=one.destination, **asdict(_of_override(one))) for one in overrides),
-            *(Lifted(destination=one.key.destination, **asdict(_of_block(one, now))) for one in blocks),
-        ]
+        lifted = all_lifted(ended, now)
         log.info("operator.resume", destination=destination, ended=len(lifted))
-        remaining = sorted({one.destination for one in await self._overview.overrides()})
+        remaining = sorted({one.source or one.destination for one in await self._overview.overrides()})
         return Resumed(destination, len(lifted), lifted, remaining)
 
     async def _set(self, override: Override) -> Overridden:
@@ -120,13 +113,8 @@ class DestinationOperations:
         return await self._overview.fallback_of(override.destination, override.mail_class)
 
     async def _shown(self, view: DestinationView, now: float) -> Destination:
-        overrides = [_of_override(one, await self._fallback_of(one)) for one in view.overrides]
+        overrides = [of_override(one, await self._fallback_of(one)) for one in view.overrides]
         return _shown(view, overrides, now)
-
-    def _end(self, duration: str | None) -> float:
-        return (
-            NEVER if duration is None else parsed(partial(parse_end, now=self._clock.now()), duration, "for")
-        )
 
     def _named(self, text: str) -> str:
         text = text.strip()
@@ -141,7 +129,7 @@ class DestinationOperations:
             raise invalid(
                 f"destination: {text} is an IP address, and mail is paused by where it goes."
                 ' Name a domain, a site as `destinations list` shows it, or "*".'
-                " To stop using an address of ours, remove it from [[sources]]"
+                " For an address of ours, use `relay sources`"
             )
         return parsed(parse_domain, text.removeprefix("@").removesuffix("."), "destination").lower()
 
@@ -189,43 +177,18 @@ class DestinationOperations:
         return None if is_domain else sites[0]
 
 
-def _id_of(key: Key) -> str:
-    return hashlib.blake2b(key.stored().encode(), digest_size=8).hexdigest()
-
-
-def _of_override(override: Override, fallback: str = "") -> Restraint:
-    kind: Final = "limited" if override.rate else "paused"
-    return Restraint(
-        id=_id_of(override.key),
-        kind=kind,
-        mail_class=override.mail_class,
-        rate=override.rate,
-        until=time_or_none(override.until),
-        fallback=fallback,
-    )
-
-
-def _of_block(block: Block, now: float) -> Restraint:
-    kind, sender, pace = kind_of(why_of(block, now), block), block.blamed_sender, block.rate(now)
-    rate = f"{pace:.0f}/s" if pace >= 10 else f"{max(1, pace * 60):.0f}/m"
-    return Restraint(
-        id=_id_of(block.key),
-        kind=kind,
-        domain=block.key.traits.domain or "",
-        sender_domain="" if sender is None else sender or "<>",
-        user=block.blamed_user,
-        source=block.key.source,
-        rate=rate if kind == "slowed" else "",
-        since=format_time(block.since),
-        until=format_time(max(now, block.expected_at(now, urgent=False))) if block.is_refusing(now) else None,
-        cause=block.last.cause or "",
-        reply=block.last.reply,
-        replied=format_time(block.last_at),
-    )
+def _of_source(wait: Wait) -> Restraint:
+    """Why the destination's mail cannot leave from one of our addresses."""
+    source, until = wait.key.source, time_or_none(wait.until)
+    if wait.why is Why.ABSENT:
+        return Restraint(kind="down", source=source, cause="local", reply="No running relay has the address")
+    kind: Final = "warming" if wait.why is Why.WARMING else kind_of(wait.why, None)
+    return Restraint(kind=kind, source=source, mail_class=wait.key.mail_class, until=until)
 
 
 def _shown(view: DestinationView, overrides: list[Restraint], now: float) -> Destination:
-    restraints = [*overrides, *(_of_block(block, now) for block in view.blocks)]
+    restraints = [*overrides, *(of_block(block, now) for block in view.blocks)]
+    restraints += map(_of_source, view.source_waits)
     restraints += [
         Restraint(kind="over_quota", rate=quota.rate, until=format_time(quota.full_until))
         for quota in view.quotas

@@ -33,7 +33,7 @@ def kind_of(why: Why, block: Block | None) -> Literal["paused", "down", "limited
         "paused"
         if why is Why.PAUSED
         else "down"
-        if why is Why.DOWN
+        if why in (Why.DOWN, Why.ABSENT)
         else "slowed"
         if why is Why.SLOWED
         else "limited"
@@ -121,14 +121,21 @@ def _waiting(row: Recipient, outlook: Outlook, present: Present) -> str:
 def _held_back(wait: Wait, present: Present) -> str:
     key, block = wait.key, wait.block
     where = "all destinations" if key.destination == "*" else key.destination
+    if wait.why is Why.WARMING:
+        return (
+            f"Our address {key.source} is warming up, and has sent {where} its day's allowance of such mail."
+        )
+    if wait.why is Why.ABSENT:
+        return f"No running relay has our address {key.source}."
+    way = f"from our address {key.source}" if key.source and key.destination == "*" else f"to {where}"
     if wait.why is Why.PAUSED:
         until = present.at(wait.until) if wait.until < NEVER else "it is resumed"
         what = f"{key.mail_class} mail" if key.mail_class else "mail"
-        return f"An operator paused {what} to {where} until {until}."
+        return f"An operator paused {what} {way} until {until}."
     if wait.why is Why.FORBIDDEN:
         return f"Its From field is not its login's own, and {where} would not rewrite it."
     if block is None:
-        return f"Mail to {where} has reached a rate, quota or connection limit that is set on this relay."
+        return f"Mail {way} has reached a rate, quota or connection limit that is set on this relay."
     if key.traits.domain:
         where = f"{key.traits.domain} at {where}"
     if sender := block.blamed_sender:

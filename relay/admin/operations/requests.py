@@ -39,6 +39,7 @@ Wait = Annotated[
     str, about('If there is nothing yet, wait so long for it, like "10s". Five minutes at most.')
 ]
 DestinationName = Annotated[str, about('A domain, a site as it is listed, a route\'s name, or "*".')]
+SourceAddress = Annotated[str, about("An IP address from [[sources]].")]
 Lasting = Annotated[
     str | None, about('How long it lasts, like "2h", or the date of its end. Default: until it is ended.')
 ]
@@ -149,8 +150,7 @@ class Limit(Request, frozen=True, kw_only=True):
     duration: Lasting = field(default=None, name="for")
 
 
-class Resume(Request, frozen=True, kw_only=True):
-    destination: DestinationName
+class _Ending(Request, frozen=True, kw_only=True):
     id: Annotated[str | None, about("End only the restraint with this id.")] = None
     mail_class: Annotated[str | None, about("End only this class's pause.")] = field(
         default=None, name="class"
@@ -158,6 +158,35 @@ class Resume(Request, frozen=True, kw_only=True):
     only: Annotated[Literal["paused", "limited", "down", "slowed"] | None, about("End only this kind.")] = (
         None
     )
+
+
+class Resume(_Ending, frozen=True, kw_only=True):
+    destination: DestinationName
+
+
+# Source addresses.
+
+
+class ListSources(Request, frozen=True, kw_only=True):
+    source: Annotated[str, about("Only this address.")] = ""
+    search: Annotated[str, about("Only the sites with this text in their names.")] = ""
+    limit: Annotated[int, Meta(ge=0, le=10_000), about("The most sites to show for each address.")] = 20
+
+
+class PauseSource(Request, frozen=True, kw_only=True):
+    source: SourceAddress
+    mail_class: Annotated[str | None, about("Only this class.")] = field(default=None, name="class")
+    duration: Lasting = field(default=None, name="for")
+
+
+class LimitSource(Request, frozen=True, kw_only=True):
+    source: SourceAddress
+    rate: Annotated[str, about('To all destinations together, like "10/s" or "500/h".')]
+    duration: Lasting = field(default=None, name="for")
+
+
+class ResumeSource(_Ending, frozen=True, kw_only=True):
+    source: SourceAddress
 
 
 # Suppressions.

@@ -159,7 +159,7 @@ class Restraint(Struct, kw_only=True):
     """
 
     id: str = ""
-    kind: Literal["paused", "down", "limited", "over_quota", "slowed", "stalled"]
+    kind: Literal["paused", "down", "limited", "over_quota", "warming", "slowed", "stalled"]
     mail_class: str = field(default="", name="class")
     domain: str = ""
     sender_domain: str = ""
@@ -235,6 +235,63 @@ class Resumed(Struct):
     remaining: list[str]
 
 
+# Source addresses.
+
+
+class SourceAtSite(Struct, kw_only=True):
+    """`step` counts from 1. It and `allowance` are null if the address is warm here, or has no warm-up.
+
+    `used` recipients count against the day that lasts until `day_ends`. `objection` is that day's first.
+    """
+
+    site: str
+    step: int | None
+    allowance: int | None
+    used: int
+    day_ends: str | None
+    objection: str
+    restraints: list[Restraint]
+
+
+class Source(Struct, kw_only=True):
+    """`state` is `paused`, `absent` (no relay has the address), `limited`, `troubled`, `warming` or `ok`.
+
+    `routes` are those that name it. `restraints` are an operator's. `sites` are the first few of
+    `total_sites`: those with trouble, and then those that it has sent the most today.
+    """
+
+    source: str
+    hostname: str
+    weight: int
+    state: str
+    routes: list[str]
+    warm_up: list[int]
+    restraints: list[Restraint]
+    sites: list[SourceAtSite]
+    total_sites: int
+    troubled_sites: int
+
+
+class Sources(Struct):
+    sources: list[Source]
+    now: str
+
+
+class SourceOverridden(Struct):
+    """`queued` recipients have no other address to go from, and now wait for this one."""
+
+    source: str
+    until: str | None
+    queued: int
+
+
+class SourceResumed(Struct):
+    source: str
+    ended: int
+    lifted: list[Lifted]
+    remaining: list[Restraint]
+
+
 # Status.
 
 
@@ -265,7 +322,10 @@ class RefusedClient(Struct):
 
 
 class Status(Struct, kw_only=True):
-    """`destinations` are the first few of the `troubled` ones. `only_to` is null while it is off."""
+    """`destinations` are the first few of the `troubled` ones. `only_to` is null while it is off.
+
+    `sources` are those of our addresses that are paused, limited or absent.
+    """
 
     running: bool
     hostname: str
@@ -286,6 +346,7 @@ class Status(Struct, kw_only=True):
     outbound_connections: int
     troubled: int
     destinations: list[Destination]
+    sources: list[Source]
     webhooks: list[WebhookState]
 
 

@@ -18,6 +18,7 @@ from relay.admin.operations.results import (
     WebhookState,
     time_or_none,
 )
+from relay.admin.operations.sources import SourceOperations
 from relay.clock import Clock
 from relay.config.settings import Settings
 from relay.core.units import format_time, parse_duration
@@ -51,13 +52,14 @@ class StatusOperations:
         admission: Admission,
         overview: Overview,
         destinations: DestinationOperations,
+        sources: SourceOperations,
         webhooks: Webhooks,
         polls: LongPolls,
         presence: Callable[[], Presence] | None,
     ) -> None:
         self._admission, self._overview, self._destinations = admission, overview, destinations
         self._webhooks, self._polls, self._presence = webhooks, polls, presence
-        self._settings, self._clock, self._store = settings, clock, store
+        self._settings, self._clock, self._store, self._sources = settings, clock, store, sources
 
     async def status(self, _: Nothing) -> Status:
         store, now = self._store, self._clock.now()
@@ -100,6 +102,7 @@ class StatusOperations:
             outbound_connections=load.connections,
             troubled=troubled.total,
             destinations=troubled.destinations,
+            sources=list(await self._sources.held_back()),
             webhooks=[
                 WebhookState(lag.url, lag.behind, round(lag.oldest_age, 1), lag.error)
                 for lag in await self._webhooks.lag()

@@ -1,0 +1,140 @@
+"""A new address earns its volume at each site."""
+
+from collections import Counter
+
+import pytest
+
+from tests.admin.api import api_of
+from tests.scheduler.conftest import NEW, OLD, clients, greylist, people, send_each
+
+STEPS = [5, 10, 20]
+ALONE = [{"address": NEW, "warm_up": STEPS}]
+BESIDE_OLD = [{"address": OLD}, {"address": NEW, "weight": 100, "warm_up": STEPS}]
+
+
+@pytest.fixture
+def sink(relay):
+    return relay.add_mx("one.test")
+
+
+def at_site(relay):
+    """Today's step, allowance and use."""
+    (site,) = api_of(relay).get("/v1/sources", source=NEW)["sources"][0]["sites"]
+    return site["step"], site["allowance"], site["used"]
+
+
+def day(relay, sink, count=30):
+    send_each(relay, people(count))
+    relay.advance("24h")
+    return clients(relay, sink)[NEW]
+
+
+@pytest.mark.relay(sources=BESIDE_OLD)
+def test_only_days_that_are_mostly_used_earn_a_step(relay, sink):
+    assert [day(relay, sink, count) for count in (30, 3, 0, 30, 30)] == [5, 3, 0, 10, 20]
+    assert day(relay, sink) > 25
+    assert at_site(relay) == (None, None, 0)
+    relay.stop()
+    relay.advance("31d")
+    relay.start()
+    assert day(relay, sink) == 5
+
+
+@pytest.mark.relay(sources=BESIDE_OLD)
+def test_a_restart_or_a_reload_gives_no_second_allowance(relay, sink):
+    for change in (relay.restart, lambda: relay.reload(hostname="new.test"), relay.settle):
+        send_each(relay, people(3))
+        relay.settle()
+        change()
+    assert clients(relay, sink) == {NEW: 5, OLD: 4}
+
+
+@pytest.mark.relay(sources=BESIDE_OLD)
+def test_a_message_with_many_recipients_is_split_at_the_allowance(relay, sink):
+    relay.send(people(40))
+    relay.settle()
+    assert Counter(mail.client for mail in sink.mail for _ in mail.recipients) == {NEW: 5, OLD: 35}
+
+
+@pytest.mark.relay(sources=BESIDE_OLD)
+def test_greylisted_mail_counts_once_and_returns_from_the_same_address(relay, sink):
+    seen = greylist(sink)
+    send_each(relay, people(30))
+    relay.advance("10m")
+    assert len(seen) == 30 and clients(relay, sink) == {NEW: 5, OLD: 25}
+    assert at_site(relay) == (1, 5, 5)
+
+
+@pytest.mark.relay(sources=ALONE)
+def test_bulk_mail_leaves_room_for_urgent_mail_and_says_why_it_waits(relay, sink):
+    send_each(relay, people(20), Class="bulk")
+    name = relay.send("last@one.test", headers={"X-Relay-Class": "bulk"})
+    assert clients(relay, sink) == {NEW: 4}
+    send_each(relay, ["reset@one.test"], Class="urgent")
+    assert clients(relay, sink) == {NEW: 1}
+    api = api_of(relay)
+    assert f"Our address {NEW} is warming up" in str(api.get(f"/v1/messages/{name}"))
+    assert [(one["state"], one["queued"]) for one in api.get("/v1/status")["destinations"]] == [
+        ("warming", 17)
+    ]
+    relay.advance("24h")
+    assert clients(relay, sink) == {NEW: 8}
+
+
+@pytest.mark.relay(sources=ALONE)
+def test_a_new_day_goes_to_waiting_mail_in_order_of_priority(relay, sink):
+    send_each(relay, people(40))
+    relay.advance("23h30m")
+    send_each(relay, people(4, name="receipt"), Class="transactional")
+    send_each(relay, people(5, name="reset"), Class="urgent")
+    sink.mail.clear()
+    relay.advance("30m")
+    assert [mail.recipients[0][:3] for mail in sink.mail[:9]] == ["res"] * 5 + ["rec"] * 4
+    assert len(sink.mail) == 10
+
+
+@pytest.mark.relay(
+    sources=ALONE, routes=[{"mx": True, "fallback": "ses"}, {"name": "ses", "hosts": "ses.test"}]
+)
+def test_a_provider_takes_the_overflow_whatever_the_address(relay, sink):
+    send_each(relay, people(12))
+    relay.settle()
+    assert (len(sink.mail), len(relay.sinks["ses.test"].mail)) == (5, 7)
+
+
+@pytest.mark.relay(sources=BESIDE_OLD)
+@pytest.mark.parametrize(
+    ("stage", "reply", "step"),
+    [
+        ("greeting", "554 5.7.1 Client host blocked using zen.spamhaus.org", 1),
+        ("mail", "451 4.7.1 Your IP has a poor reputation", 1),
+        ("rcpt", "550 5.7.1 Your IP address is on a blocklist", 1),
+        ("end", "421 4.7.28 Unusual rate of mail from your IP address; temporarily rate limited", 1),
+        ("greeting", "421 4.3.2 Service not available", 2),
+        ("rcpt", "550 5.1.1 No such user", 2),
+        ("rcpt", "452 4.2.2 Mailbox full", 2),
+        (
+            "rcpt",
+            "450 4.2.1 The user you are trying to contact is receiving mail at a rate that is too high",
+            2,
+        ),
+        ("rcpt", "450 4.2.0 Greylisted", 2),
+        ("end", "451 4.3.0 Internal server error", 2),
+        ("end", "550 5.7.1 Message rejected: it contains a virus", 2),
+        ("end", "421 4.7.0 The reputation of the sending domain example.com is low", 2),
+    ],
+)
+def test_only_a_reply_about_our_address_is_an_objection(relay, sink, stage, reply, step):
+    day(relay, sink, 6)
+    relay.call(sink.disconnect)
+    sink.on(stage, reply, None)
+    send_each(relay, people(12))
+    relay.advance("10m")
+    assert at_site(relay)[0] == step
+
+
+@pytest.mark.relay(sources=BESIDE_OLD)
+def test_a_site_that_got_little_mail_is_forgotten_after_its_day(relay, sink):
+    day(relay, sink, 1)
+    relay.call(relay.app.scheduler.tidy)
+    assert not relay.app.scheduler.holds.warm_ups.progress[NEW]
