@@ -30,11 +30,11 @@ GROUPS: Final[dict[str, dict[str, Scenario]]] = {
     "throughput": dict(WORKLOADS),
     "features": _by_name(
         *(features.http, features.sendmail, features.auth, features.webhook, features.bounces),
-        *(features.huge, features.idle, features.database, feedback.hooks),
+        *(features.huge, features.idle, features.database, features.sources, feedback.hooks),
     ),
     "scale": _by_name(
         *(scale.dead, scale.dead_domains, scale.urgent, scale.drain, scale.expiry, scale.many_domains),
-        *(scale.suppressions, scale.operator, scale.retention, rollups.reports),
+        *(scale.suppressions, scale.operator, scale.retention, scale.warm_up, rollups.reports),
     ),
     "pacing": dict(pacing.SCENARIOS),
 }

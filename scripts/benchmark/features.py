@@ -35,6 +35,14 @@ async def http(lab: Lab) -> Figures:
         yield Figure(f"{what}, against SMTP", 100 * ratio, "%", least=100)
 
 
+async def sources(lab: Lab) -> Figures:
+    """Sending from two addresses, against the system's choice"""
+    for what, steps in (("Two addresses", False), ("Two addresses, both warming up", [10**9])):
+        two = [{"address": f"127.0.5.{n}", "weight": n, "warm_up": steps} for n in (1, 2)]
+        _, _, ratio = await lab.compare(partial(_rate, lab), partial(_rate, lab, sources=two))
+        yield Figure(f"{what}, against none", 100 * ratio, "%")
+
+
 async def sendmail(lab: Lab) -> Figures:
     """The time that relay-sendmail takes"""
     async with running_relay(lab) as relay:

@@ -123,6 +123,16 @@ async def many_domains(lab: Lab) -> Figures:
         yield await _against_empty(lab, relay)
 
 
+async def warm_up(lab: Lab) -> Figures:
+    """A new address that sends one message to each of 100,000 sites"""
+    async with running_relay(lab, sources=[{"address": "127.0.5.1", "warm_up": True}]) as relay:
+        batch = await lab.deliver(Load(100_000, domains=100_000), relay.port)
+        yield Figure("Looked up, connected to and delivered", batch.rate, "messages/s")
+        yield Figure("Peak resident memory", relay.resident_mb(peak=True), "MB")
+        yield Figure("GET /v1/sources", await _seconds(partial(relay.api, "GET", "sources")), "s")
+        yield Figure("From launch to listening, after a stop", await relay.restart(), "s", most=3)
+
+
 async def suppressions(lab: Lab) -> Figures:
     """A suppression list of 1,000,000 addresses"""
     async with running_relay(lab) as relay:

@@ -19,7 +19,7 @@ def sink(relay):
 
 def at_site(relay):
     """Today's step, allowance and use."""
-    (site,) = api_of(relay).get("/v1/sources", source=NEW)["sources"][0]["sites"]
+    (site,) = api_of(relay).get("/v1/sources", source=NEW, search="one.test")["sources"][0]["sites"]
     return site["step"], site["allowance"], site["used"]
 
 
