@@ -60,8 +60,11 @@ class Owner(Protocol):
     async def cleared(self) -> bool:
         """Awaited before each body. If it gives False, the transaction is dropped."""
 
+    def take_next_attempt(self) -> bool:
+        """Reserve waiting mail for this session to send next, if there is any. It is not yet claimed."""
+
     async def next_attempt(self) -> tuple[Attempt, list[Recipient]] | None:
-        """Take waiting mail for this connection to send next. Its recipients are not yet claimed."""
+        """That mail, if it can be made ready at once."""
 
     def drop_next_attempt(self) -> None: ...
 

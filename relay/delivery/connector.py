@@ -97,7 +97,7 @@ class Connector:
             self._dead_until.put(one, self._clock.now() + _DEAD_FOR)
 
     def note_well(self, host: str, place: tuple[str, int]) -> None:
-        for one in ((host, place[1]), place):
+        for one in ((host, place[1]), place) if self._dead_until else ():
             self._dead_until.pop(one, None)
 
     def close(self) -> None:
@@ -111,7 +111,8 @@ class Connector:
             hosts = [host.endpoint for host in target.route.hosts]
         else:
             hosts = [(name, self._settings.delivery.port) for _, name in in_order(target.hosts, self._rng)]
-        return hosts if probe else sorted(hosts, key=self._is_dead)  # The dead go last, but are not left out.
+        # The dead go last, but are not left out.
+        return hosts if probe or len(hosts) == 1 else sorted(hosts, key=self._is_dead)
 
     def _is_dead(self, place: tuple[str, int]) -> bool:
         return self._dead_until.get(place, 0.0) > self._clock.now()
@@ -132,8 +133,9 @@ class Connector:
                 failures.append(_no_address(f"DNS failed: {error}"))
                 continue
             any_found |= bool(found)
-            self._rng.shuffle(found)
-            found.sort(key=lambda address: self._is_dead((address, port)))
+            if len(found) > 1:
+                self._rng.shuffle(found)
+                found.sort(key=lambda address: self._is_dead((address, port)))
             for address in found[:_MOST_OF_ONE_HOST]:
                 if target.route or self._is_allowed(address):
                     yield address, len(found) == 1

@@ -7,7 +7,7 @@ import re
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Final
 
 import msgspec
@@ -149,7 +149,7 @@ class Handshake:
             response = await self._ask(line, b"EHLO", name)
             refused_ehlo = response.code // 100 == 5
             if not refused_ehlo:  # After a 4xx, HELO would quietly give up TLS and the rest.
-                return parse_esmtp_extensions(self._expect(2, response).message)
+                return _extensions_in(self._expect(2, response).message.partition("\n")[2])
         try:
             self._expect(2, await self._ask(line, b"HELO", name))
         except SMTPException:
@@ -266,6 +266,12 @@ class Handshake:
         return Unusable(
             trouble(self.stage, cause, status, words, scope=scope, host=self._host, source=self._source)
         )
+
+
+@lru_cache(maxsize=64)
+def _extensions_in(lines: str) -> tuple[dict[str, str], list[str]]:
+    """From an EHLO reply without its first line, which is all that differs between most hosts."""
+    return parse_esmtp_extensions("\n" + lines)
 
 
 def _auth_command(mechanism: bytes, initial_response: bytes) -> list[bytes]:

@@ -210,10 +210,12 @@ class Session:
             self._drop_spare()
         return self._owner.cleared()
 
+    def take_next_mail(self) -> bool:
+        return self._talking_to is self.connection and self._owner.take_next_attempt()
+
     async def next_mail(self) -> Mail | None:
-        connection = self._talking_to
-        if connection is None or connection is not self.connection:
-            return None
+        connection = self.connection
+        assert connection
         try:
             if (found := await self._owner.next_attempt()) is None:
                 return None

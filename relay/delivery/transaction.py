@@ -36,8 +36,11 @@ class Client(Protocol):
     def cleared(self) -> Awaitable[bool]:
         """Awaited before the body goes. If it gives False, the transaction is dropped."""
 
+    def take_next_mail(self) -> bool:
+        """Reserve for this connection a message that is waiting for one, if there is any."""
+
     def next_mail(self) -> Awaitable[Mail | None]:
-        """What this connection is to send next, if any mail is waiting for one."""
+        """That message, if its envelope can be sent early."""
 
     def drop_next_mail(self) -> None:
         """This message is slow or refused, so the next should find another connection."""
@@ -240,7 +243,7 @@ class Connection:
             line.send(*pieces)
             await self._stream(content)
             pieces = []
-        looks_ahead = looks_ahead and self._early.may_send(line.heard_at)
+        looks_ahead = looks_ahead and self._early.may_send(line.heard_at) and client.take_next_mail()
         following = await client.next_mail() if looks_ahead else None
         # Both of those take time, and the dot is for good.
         if (content.path or following) and line.is_quiet and not await client.cleared():

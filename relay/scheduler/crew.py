@@ -10,6 +10,7 @@ from relay.core.model import NEVER, Stage
 from relay.delivery.attempt import Stall
 from relay.delivery.connector import Connector
 from relay.delivery.session import PATIENCE, Session
+from relay.log import log
 from relay.scheduler.agenda import Agenda
 from relay.scheduler.attempts import Attempts
 from relay.scheduler.backlog import MANY_LANES
@@ -167,9 +168,13 @@ class Crew:
     def find_next_job(self, worker: Worker) -> Job | None:
         """A job for the worker to start on before its present one has ended."""
         site = worker.site
-        if self._dispatcher and site.lanes.size and self._may_stay(worker):
+        if not (self._dispatcher and site.lanes.size and self._may_stay(worker)):
+            return None
+        try:
             return self._dispatcher.job_to_follow(site, worker.session)
-        return None
+        except Exception as error:  # The message that is under way must not pay for it.
+            log.bug("site.not_served", error, destination=site.key.destination)
+            return None
 
     def next_job_began(self, worker: Worker) -> None:
         site = worker.site

@@ -150,9 +150,12 @@ class Worker:
             await self._attempts.hurried(self._recorded)
         return self.job is not None and await self._attempts.may_send_body(self.job)
 
+    def take_next_attempt(self) -> bool:
+        self._next_job = self._crew.find_next_job(self)
+        return self._next_job is not None
+
     async def next_attempt(self) -> tuple[Attempt, list[Recipient]] | None:
-        job = self._next_job = self._crew.find_next_job(self)
-        return await self._attempts.prepare_early(job) if job else None
+        return await self._attempts.prepare_early(self._next_job) if self._next_job else None
 
     def drop_next_attempt(self) -> None:
         if job := self._next_job:

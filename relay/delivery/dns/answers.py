@@ -44,6 +44,11 @@ class BadReply(Exception):
     """Its text completes "the name server ..."."""
 
 
+def is_same_name(one: dns.name.Name, other: dns.name.Name) -> bool:
+    """Names nearly always come back in the same case, and dnspython's own comparison is slow."""
+    return one.labels == other.labels or one == other
+
+
 def _text(name: dns.name.Name) -> str:
     return name.to_text(omit_final_dot=True).lower()
 
@@ -105,7 +110,11 @@ def _follow_aliases(
         raise BadReply("sent a malformed reply")
     name, ttls = reply.question[0].name, list[int]()
     for _ in range(MOST_ALIASES):
-        owned = {rrset.rdtype: rrset for rrset in reply.answer if rrset.rdclass == IN and rrset.name == name}
+        owned = {
+            rrset.rdtype: rrset
+            for rrset in reply.answer
+            if rrset.rdclass == IN and is_same_name(rrset.name, name)
+        }
         if found := owned.get(kind):
             return name, list(found), [*ttls, found.ttl]
         if not (alias := owned.get(CNAME)):
@@ -127,6 +136,6 @@ def _glue(
         Glue(_text(rrset.name), tuple(map(_VALUES[A], rrset)), rrset.ttl)
         for rrset in reply.additional
         if (rrset.rdtype, rrset.rdclass) == (A, IN)
-        and rrset.name in hosts
+        and any(is_same_name(rrset.name, host) for host in hosts)
         and (is_local or rrset.name.is_subdomain(domain))
     )

@@ -6,7 +6,9 @@ while that one is dead.
 
 import asyncio
 import os
+import secrets
 import socket
+import struct
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +21,6 @@ import dns.inet
 import dns.message
 import dns.name
 import dns.rcode
-import dns.renderer
 from dns.flags import AD, QR, RD, TC
 from dns.rdataclass import IN
 from dns.rdatatype import RdataType
@@ -27,7 +28,7 @@ from dns.rdatatype import RdataType
 from relay.config.settings import Dns
 from relay.config.watched import Watched
 from relay.core.units import Endpoint
-from relay.delivery.dns.answers import Answer, BadReply, answer_in
+from relay.delivery.dns.answers import Answer, BadReply, answer_in, is_same_name
 
 RESOLV_CONF: Final = Path("/etc/resolv.conf")
 MOST_SOCKETS: Final = 128  # For first tries, and as many again for later ones.
@@ -73,9 +74,9 @@ class NameServers:
         self._later_tries = asyncio.Semaphore(MOST_SOCKETS)
 
     async def ask(self, name: str, kind: RdataType) -> Answer:
-        """A silent server is tried again until the time is up; one that fails is not."""
+        """The name is a valid one, in ASCII. A silent server is tried again; one that fails is not."""
         turns = deque((server, _FIRST_WAIT) for server in self._in_order())
-        loop, absolute = asyncio.get_running_loop(), dns.name.from_text(name)
+        loop, absolute = asyncio.get_running_loop(), dns.name.Name([*name.encode().split(b"."), b""])
         why = f"no name server is set in {self._resolv_conf} or in dns.servers"
         deadline = None
         while turns:
@@ -128,22 +129,24 @@ class NameServers:
         self, server: Endpoint, name: dns.name.Name, kind: RdataType, edns: bool
     ) -> dns.message.Message:
         """A socket of its own gives the query a random port; being connected, it hears only this server."""
-        query: Any = dns.renderer.Renderer(flags=self._flags)  # type: ignore[no-untyped-call]
-        query.compress = None  # One name has nothing to share, and looking for it is slow.
-        query.add_question(name, kind)
+        query_id = secrets.randbits(16)
         if edns:
-            query.add_edns(0, 0, _EDNS_SIZE)
-        query.write_header()
+            query = dns.message.make_query(
+                name, kind, use_edns=0, payload=_EDNS_SIZE, id=query_id, flags=self._flags
+            ).to_wire()
+        else:  # A header and one question (RFC 1035 §4.1). Building it as a message takes ten times as long.
+            labels = name.to_wire() or b""
+            query = struct.pack(f"!6H{len(labels)}s2H", query_id, self._flags, 1, 0, 0, 0, labels, kind, IN)
         family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
         # dnspython's asyncio socket would make and close a transport for each query, which is slower.
         with socket.socket(family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as udp:
             udp.connect(tuple(server))
-            udp.send(query.get_wire())
+            udp.send(query)
             while True:
                 wire = await asyncio.get_running_loop().sock_recv(udp, _LARGEST_DATAGRAM)
                 with suppress(dns.exception.DNSException):
                     reply = dns.message.from_wire(wire, ignore_trailing=True, continue_on_error=True)
-                    if _is_reply_to(reply, query.id, name, kind):
+                    if _is_reply_to(reply, query_id, name, kind):
                         return reply
 
 
@@ -153,4 +156,5 @@ def _is_reply_to(reply: dns.message.Message, query_id: int, name: dns.name.Name,
         return False
     if not reply.question:  # Servers that refuse a query do not always repeat it.
         return reply.rcode() not in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
-    return [(asked.name, asked.rdtype, asked.rdclass) for asked in reply.question] == [(name, kind, IN)]
+    asked, *others = reply.question
+    return not others and (asked.rdtype, asked.rdclass) == (kind, IN) and is_same_name(asked.name, name)
