@@ -36,9 +36,9 @@ class Dialer:
         *,
         probe: bool,
         avoid: Container[tuple[str, int]] = (),
-        all_silent: Callable[[], object] = lambda: None,
+        all_silent: Callable[[str, Stage], object] = lambda host, stage: None,
     ) -> None:
-        """`all_silent` is called when `hurry` finds no further host to start on."""
+        """`all_silent` is told what it is waiting for, when `hurry` finds no further host to start on."""
         self._connector, self._target, self._source, self._requirements = (
             connector,
             target,
@@ -52,8 +52,7 @@ class Dialer:
         self._news = asyncio.Event()
         self._hurried = self._given_up = False
 
-    @property
-    def waiting_for(self) -> tuple[str, Stage]:
+    def _waiting_for(self) -> tuple[str, Stage]:
         for candidate in self._trying.values():
             return candidate.host, candidate.handshake.stage
         return self._target.domain, Stage.DNS
@@ -82,7 +81,7 @@ class Dialer:
                     elif not self._trying:
                         break
                     elif self._hurried:
-                        self._all_silent()
+                        self._all_silent(*self._waiting_for())
                     self._hurried = False
                     await self._news.wait()
                     self._news.clear()

@@ -95,6 +95,11 @@ class Session:
         if self.connection:
             self.connection.line.abort()
 
+    def end(self) -> None:
+        """The owner and its session refer to each other. Leaving that to the garbage collector is slow."""
+        self.abort()
+        del self._owner
+
     # Silence.
 
     def check(self, now: float) -> float:
@@ -168,9 +173,8 @@ class Session:
     async def _dial(self, attempt: Attempt) -> Connection | Outcome:
         began = self._now()
 
-        def all_silent() -> None:
+        def all_silent(host: str, stage: Stage) -> None:
             if not self.stall:
-                host, stage = dialer.waiting_for
                 self._stalled(Stall(host, stage, began))
 
         dialer = self._dialer = Dialer(

@@ -105,7 +105,7 @@ class Worker:
     def _done(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()) and not isinstance(error, StoreError):
             log.bug("delivery.worker_failed", error)
-        self.session.abort()
+        self.session.end()
         self._end_job()
         self.drop_next_attempt()
         self._crew.retire(self)

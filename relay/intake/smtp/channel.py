@@ -250,7 +250,8 @@ class Channel(SMTP):
     def connection_lost(self, error: Exception | None) -> None:
         if self._smtp_methods:
             super().connection_lost(None)
-            self._smtp_methods = {}  # Bound methods form a cycle, which would keep our buffers alive.
+            # Bound methods form a cycle, which would keep our buffers alive.
+            self._smtp_methods, self._client_connected_cb = {}, None
             self.closed()
 
     def suspend_timeout(self) -> None:
