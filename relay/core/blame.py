@@ -179,6 +179,10 @@ class Blame:
         block = self.block_for(traits)
         suspect, is_new = evidence.suspect(traits, row, now, urgent=offer.urgent)
         if suspect.is_guilty(block):
+            # Mail that runs close to a limit can lose the race for it several times within a moment.
+            may_be_unlucky = block and block.throttle and outcome.cause is block.last.cause
+            if may_be_unlucky and suspect.quick_retries < len(_QUICK_RETRIES) and not outcome.wait:
+                lesson.advice[row.id] = Advice(retry_in=self._quick_retry(suspect, outcome, block))
             return False
         if block and block.closed and evidence.taken_after >= block.first_refusal > 0:
             block.isolated = True
@@ -337,7 +341,8 @@ def _first_refused(rows: Sequence[Recipient], suspects: Sequence[Suspect], block
     """None if any of these mailboxes is new. After a restart, only the rows remember their refusals."""
     if len(suspects) == len(rows):
         return suspects[0].first_refused
-    return rows[0].message.created if all(row.cause == block.last.cause for row in rows) else None
+    were_refused = all(row.cause in (block.last.cause, Cause.GREYLISTED) for row in rows)
+    return rows[0].message.created if were_refused else None
 
 
 def _witness(outcome: Outcome, row: Recipient) -> str:

@@ -9,7 +9,7 @@ import msgspec
 
 from relay.core import retry
 from relay.core.keys import Key, Traits
-from relay.core.model import NEVER, Cause, Outcome, Scope
+from relay.core.model import NEVER, Cause, Outcome, Scope, Stage
 from relay.core.throttle import Throttle
 from relay.core.tries import Novelty, Tries
 
@@ -119,9 +119,17 @@ class Block(msgspec.Struct, omit_defaults=True):
 
     def room(self, now: float) -> int | None:
         """The most recipients for the next transaction, if it sets a bound."""
+        if self.throttle and self.refuses_whole_messages:  # Splitting one would use up more of the limit.
+            return self.throttle.largest_batch
         if self.closed:
             return 1
         return self.throttle.room(now) if self.throttle and self.proved else None
+
+    @property
+    def refuses_whole_messages(self) -> bool:
+        """Whether its limit says nothing of single recipients."""
+        throttle = self.throttle
+        return bool(throttle and not throttle.counts_recipients and self.last.stage is not Stage.RCPT)
 
     def spares(self, traits: Traits) -> bool:
         """Whether a few other senders or domains would explain this limit. A refusal ends the exemption."""

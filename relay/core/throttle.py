@@ -112,6 +112,10 @@ class Throttle(msgspec.Struct, omit_defaults=True):
             return 1 if self.counts_recipients else 2  # Two are enough to show what the site counts.
         if self.counts_recipients and self.pace:
             return max(1, int(min(self.batch, self.pace * _BATCH_TIME)))
+        return self.largest_batch
+
+    @property
+    def largest_batch(self) -> int:
         return max(1, int(self.batch))
 
     def rate(self, now: float) -> float:

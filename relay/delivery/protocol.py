@@ -52,6 +52,7 @@ class ClientProtocol(SMTPProtocol):
         self._now = now
         self.heard_at = 0.0  # When the server last said anything.
         self._running_loop = asyncio.get_running_loop()
+        self.loop_time = self._running_loop.time
         super().__init__(self._running_loop)
         self.replies: list[RawReply] = []  # Complete, and not yet taken.
         self.broken = ""  # Why no more will come.
@@ -232,7 +233,7 @@ class ClientProtocol(SMTPProtocol):
 
     def _set_deadline(self, timeout: float) -> None:
         """A timer for each reply would be costly, so one is kept, and set again if it fires too early."""
-        self._deadline = self._running_loop.time() + timeout
+        self._deadline = self.loop_time() + timeout
         if self._timer is None or self._deadline < self._timer_due:
             self._set_timer()
 

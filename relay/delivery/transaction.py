@@ -1,6 +1,5 @@
 """One message over an open connection, with an outcome for each recipient."""
 
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Final, NamedTuple, Protocol
 
@@ -256,7 +255,7 @@ class Connection:
                 return self._refusal(Stage.END, early, mail.sender)
             return self._lost(Stage.DATA, again=False)
         line.send(*pieces, b".\r\n", self._early_envelope(following) if following else b"")
-        timeout, began = float(self._timeouts.data_end), time.monotonic()
+        timeout, began = float(self._timeouts.data_end), line.loop_time()
         if self._sent_early and not self._early.are_proved:
             timeout = min(timeout, TRIAL_PATIENCE)
         if line.is_full:
@@ -265,7 +264,7 @@ class Connection:
             self._early.is_prompt, timeout = False, timeout - waited
             client.drop_next_mail()
         replies = await line.receive(1, timeout)
-        self._early.is_prompt = time.monotonic() - began < PROMPT
+        self._early.is_prompt = line.loop_time() - began < PROMPT
         return self._outcome_of_dot(replies[0] if replies else None, mail.sender)
 
     def _outcome_of_dot(self, raw: RawReply | None, sender: str) -> Outcome:

@@ -171,9 +171,8 @@ class Holds:
         _, pick = block.turn(self._stock(lane, placement, block, now), now, urgent=lane.is_urgent)
         most = min(most, block.room(now) or most)
         if latest := self._latest(lane, placement, block, pick):
-            return Terms(
-                most, limits, outages, block, refusals, pick, lambda row: row is latest, latest.message.id
-            )
+            wanted = _probe_with(latest, block)
+            return Terms(most, limits, outages, block, refusals, pick, wanted, latest.message.id)
         return Terms(most, limits, outages, block, refusals, pick, self._wanted(lane, placement, block, pick))
 
     def blocks_at(self, lane: Lane, placement: Placement | None) -> list[Block]:
@@ -228,12 +227,18 @@ class Holds:
             # A test for greylisting wants the longest wait, and any other probe another mailbox each time.
             when = attrgetter("first_refused" if block.repeat_is_next else "last_refused")
             chosen = min(repeats, key=lambda row: when(suspects[row.address]))
-            return lambda row: row is chosen
+            return _probe_with(chosen, block)
         return None
 
 
 def why_of(block: Block, now: float) -> Why:
     return Why.DOWN if not block.throttle else Why.REFUSING if block.is_refusing(now) else Why.SLOWED
+
+
+def _probe_with(chosen: Recipient, block: Block) -> Callable[[Recipient], bool]:
+    if block.refuses_whole_messages:
+        return lambda row: row.message.id == chosen.message.id
+    return lambda row: row is chosen
 
 
 def _rows_in_window(lane: Lane) -> list[Recipient]:

@@ -13,6 +13,7 @@ from typing import Final
 
 from benchmark.lab import Lab
 from benchmark.report import Figure, Figures
+from relay.sink.misbehaviour import Stage
 from relay.testing import LocalRelay
 
 _URGENT_MESSAGES: Final = 15
@@ -32,6 +33,7 @@ class Paced:
     strays: float = 0.0
     words: str = "450 4.7.1 Rate limit exceeded, please send more slowly"
     sizes: tuple[int, ...] = (1,)
+    counts_messages: bool = False  # It counts and refuses at MAIL, however many recipients follow.
     domains: int = 1
     senders: int = 1
     least_used: float = 85
@@ -59,28 +61,32 @@ class Paced:
             domains = [f"d{n}.test" for n in range(self.domains)]
             for domain in domains:
                 sink = relay.add_mx(domain, "mx.site.test")
-            sink.on("rcpt", lambda _: None if site.takes(relay.now() - began) else self.words)
+            stage: Stage = "mail" if self.counts_messages else "rcpt"
+            sink.on(stage, lambda _: None if site.takes(relay.now() - began) else self.words)
             self._queue_backlog(relay, domains)
             sent, gap = {}, 0.75 * self.seconds / _URGENT_MESSAGES
             for n in range(_URGENT_MESSAGES):
                 relay.advance(gap)
                 sent[address := f"urgent{n}@{domains[0]}"] = relay.now()
-                relay.send(address, sender="app@s0.test", headers={"X-Relay-Class": "urgent"})
+                relay.send(
+                    address, sender="app@s0.test", subject=address, headers={"X-Relay-Class": "urgent"}
+                )
             relay.advance(max(0, began + self.seconds - relay.now() - 0.01))
             arrived = {address: mail.time for mail in sink.mail for address in mail.recipients}
             longest = max(arrived.get(address, relay.now()) - when for address, when in sent.items())
         imposed = self.window or self.ban or self.seconds / (self.most - self.count)
-        refused = 100 * site.refused / len(sink.offers)
-        return 100 * len(arrived) / self.most, refused, max(0, longest - imposed)
+        refused = 100 * site.refused / (site.taken + site.refused)
+        used = len({mail.subject for mail in sink.mail}) if self.counts_messages else len(arrived)
+        return 100 * used / self.most, refused, max(0, longest - imposed)
 
     def _queue_backlog(self, relay: LocalRelay, domains: list[str]) -> None:
         chance, sizes, queued = Random(0), cycle(self.sizes), 0
         with relay.smtp() as client:
             while queued < 1.1 * self.most:
                 domain, sender = chance.choice(domains), f"news@s{chance.randrange(self.senders)}.test"
-                recipients = [f"u{queued + n}@{domain}" for n in range(next(sizes))]
-                client.sendmail(sender, recipients, b"X-Relay-Class: bulk\r\n\r\nNews\r\n")
-                queued += len(recipients)
+                recipients = [f"u{queued}.{n}@{domain}" for n in range(next(sizes))]
+                client.sendmail(sender, recipients, f"X-Relay-Class: bulk\nSubject: {queued}\n\nNews\n")
+                queued += 1 if self.counts_messages else len(recipients)
 
 
 class _Site:
@@ -88,11 +94,11 @@ class _Site:
         self._limit, self._chance = limit, Random(0)
         self._counted: deque[float] = deque()  # When each recipient that was taken stops counting.
         self._spent = self._banned_until = 0.0
-        self.refused = 0
+        self.taken = self.refused = 0
 
     def takes(self, now: float) -> bool:
         taken = self._chance.random() >= self._limit.strays and now >= self._banned_until and self._spend(now)
-        self.refused += not taken
+        self.taken, self.refused = self.taken + taken, self.refused + (not taken)
         return taken
 
     def _spend(self, now: float) -> bool:
@@ -124,6 +130,9 @@ SCENARIOS: Final = {
     "unexplained": replace(_STEADY, about="steady, in words that name no rate", words="451 Try later"),
     "recipients": replace(
         _STEADY, about="steady, with up to 25 recipients", count=80, sizes=(1, 25, 1, 1, 6)
+    ),
+    "messages": replace(
+        _STEADY, about="steady, counting messages that have 10 recipients", sizes=(10,), counts_messages=True
     ),
     "shared": replace(_STEADY, about="steady, for 100 domains and 5 senders", domains=100, senders=5),
 }

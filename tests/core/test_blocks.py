@@ -174,3 +174,14 @@ def test_a_bad_senders_many_domains_leave_another_sender_its_try():
             tries.refused(mail(f"d{n}"))
     assert tries.free_at(tries.novelty(mail("new"))) > NOW
     assert tries.novelty(mail("new", "bank")) is Novelty.SENDER and tries.free_at(Novelty.SENDER) <= NOW
+
+
+def test_a_mailbox_that_keeps_losing_the_race_for_a_limit_is_soon_tried_again(site):
+    site.refuse("abc", mail())
+    site.take("a", mail())
+    advice = []
+    for other in "defgh":
+        advice.append(next(iter(site.refuse(["unlucky"], mail()).advice.values()), None))
+        site.take(other, mail())
+    assert [bool(one.held_by) for one in advice[:2]] == [True, True]
+    assert [one and one.retry_in for one in advice[2:]] == [5, 20, None]

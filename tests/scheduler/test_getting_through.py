@@ -314,3 +314,28 @@ def test_users_take_turns_and_then_their_sender_domains(relay, mx):
     relay.advance("18.5s")
     turns = Counter(mail.sender for mail in mx.mail[1:])
     assert turns == {"app@b0.test": 9, "app@a0.test": 3, "app@a1.test": 3, "app@a2.test": 3}
+
+
+def _bucket(relay, rate):
+    """Takes so many a second, with a second's worth saved up."""
+    tokens, seen = rate, relay.now()
+
+    def answer(_):
+        nonlocal tokens, seen
+        now = relay.now()
+        tokens, seen = min(rate, tokens + (now - seen) * rate), now
+        if tokens < 1:
+            return SLOW_DOWN
+        tokens -= 1
+        return None
+
+    return answer
+
+
+@pytest.mark.parametrize("stage", ["mail", "end"])
+def test_a_limit_on_messages_splits_none(relay, stage):
+    relay.add_mx("one.test").on(stage, _bucket(relay, 3))
+    for number in range(40):
+        relay.send(people(5, name=f"u{number}."))
+    relay.advance("1m")
+    assert [len(mail.recipients) for mail in relay.mail] == [5] * 40

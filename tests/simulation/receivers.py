@@ -59,14 +59,17 @@ class Conversation:
         return True
 
     def write(self, data):
+        self._say(self._replies_to(data))
+
+    def _replies_to(self, data):
         if self.in_body:
-            self.in_body = False
+            self.in_body, data = False, data.partition(b"\r\n.\r\n")[2]
             reply = self._answer("end", "250 2.0.0 Queued")
             if reply.startswith("250"):
                 self.mail.arrived.append(self.loop.time())
-            self._say([reply])
-        else:
-            self._say(self._reply_to(line) for line in data.decode().splitlines())
+            yield reply
+        for line in data.decode().splitlines():
+            yield self._reply_to(line)
 
     def _reply_to(self, line):
         match line[:4]:
