@@ -5,8 +5,10 @@ from functools import partial
 from typing import get_args
 
 from relay.admin.operations import catalog
+from relay.admin.operations.audit import AuditLog
 from relay.admin.operations.caught_mail import CaughtMail
 from relay.admin.operations.destinations import DestinationOperations
+from relay.admin.operations.domains import DomainOperations
 from relay.admin.operations.events import EventOperations
 from relay.admin.operations.long_poll import LongPolls
 from relay.admin.operations.outlooks import Outlooks
@@ -17,8 +19,10 @@ from relay.admin.operations.reports import ReportOperations
 from relay.admin.operations.resends import Resends
 from relay.admin.operations.sources import SourceOperations
 from relay.admin.operations.status import Presence, StatusOperations
+from relay.admin.operations.store_key import rekey
 from relay.admin.operations.submission import submit
 from relay.admin.operations.suppressions import SuppressionOperations
+from relay.admin.operations.users import UserOperations
 from relay.app.queue import OpenQueue
 
 
@@ -32,17 +36,21 @@ def operations_of(queue: OpenQueue, presence: Callable[[], Presence] | None = No
     changes = QueueChanges(clock, store, scheduler, resends, views, outlooks)
     destinations = DestinationOperations(settings, queue.router, clock, scheduler.controls, overview)
     sources = SourceOperations(settings, clock, scheduler.controls, overview)
-    suppressions = SuppressionOperations(settings, clock, store)
+    suppressions = SuppressionOperations(settings, clock, store, queue.users.directory)
+    users = UserOperations(settings, clock, store, queue.users, changes, queue.webhooks)
+    domains = DomainOperations(settings, clock, store, queue.users)
+    audit = AuditLog(settings, clock, store)
     events = EventOperations(clock, store, queue.feedback, polls)
     caught = CaughtMail(store, polls)
     status = StatusOperations(
-        settings, clock, store, admission, overview, destinations, sources, queue.webhooks, polls, presence
-    )
+        settings, clock, store, admission, overview, destinations, sources, queue.webhooks, queue.users,
+        polls, presence,
+    )  # fmt: skip
 
-    operations = Operations(polls, status.health)
+    operations = Operations(polls, status.health, audit)
     offer = operations.offer
     offer(catalog.STATUS, status.status)
-    offer(catalog.SUBMIT, partial(submit, admission))
+    offer(catalog.SUBMIT, partial(submit, admission, queue.users.directory))
     offer(catalog.SHOW, views.show)
     offer(catalog.EVENTS, events.events)
     offer(catalog.REPORT, ReportOperations(clock, queue.reading).report)
@@ -69,4 +77,22 @@ def operations_of(queue: OpenQueue, presence: Callable[[], Presence] | None = No
     offer(catalog.SUPPRESS, suppressions.add)
     offer(catalog.UNSUPPRESS, suppressions.remove)
     offer(catalog.IMPORT, suppressions.import_csv)
+    offer(catalog.USERS, users.page)
+    offer(catalog.USER, users.show)
+    offer(catalog.PUT_USER, users.put)
+    offer(catalog.REMOVE_USER, users.remove)
+    offer(catalog.SUSPEND_USER, users.suspend)
+    offer(catalog.RESUME_USER, users.resume)
+    offer(catalog.ADD_TOKEN, users.add_token)
+    offer(catalog.REMOVE_TOKEN, users.remove_token)
+    offer(catalog.PUT_WEBHOOK, users.put_webhook)
+    offer(catalog.REMOVE_WEBHOOK, users.remove_webhook)
+    offer(catalog.DOMAINS, domains.page)
+    offer(catalog.DOMAIN, domains.show)
+    offer(catalog.PUT_DOMAIN, domains.put)
+    offer(catalog.REMOVE_DOMAIN, domains.remove)
+    offer(catalog.VERIFY_DOMAIN, domains.verify)
+    offer(catalog.ROTATE_KEY, domains.rotate)
+    offer(catalog.REKEY, partial(rekey, queue.users, store))
+    offer(catalog.AUDIT, audit.page)
     return operations

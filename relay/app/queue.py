@@ -19,6 +19,7 @@ from relay.events.webhooks import Webhooks
 from relay.feedback.notices import Notices
 from relay.feedback.reports import Reports
 from relay.intake.admission import Admission
+from relay.intake.permissions import Permissions
 from relay.intake.recipients import RecipientChecks
 from relay.intake.turned_away import TurnedAway
 from relay.queue.arrivals import Arrivals
@@ -34,6 +35,7 @@ from relay.store.database import StoreError
 from relay.store.opening import open_store, require_psycopg
 from relay.store.ownership import Ownership
 from relay.store.store import Store
+from relay.users.users import Users
 
 _PAUSE_FOR_STORE: Final = 0.25
 
@@ -88,29 +90,31 @@ class OpenQueue:
     def __init__(self, settings: Settings, clock: Clock, rng: Random, store: Store) -> None:
         self.clock, self.store, self._rng = clock, store, rng
         self._settings, self._aliases = settings, watched_aliases(settings)
+        self.users = users = Users(self.settings, clock, store)
         self._connector = self.connector_for(settings, None)
         self.arrivals = Arrivals(self.settings, clock, rng, store.ids)
         dsns = Dsns(self.settings, self.aliases, self.arrivals, store)
         self.transitions = partial(Transitions, self.settings, clock, rng, store.listed, dsns)
         self.suppressions = Suppressions(self.settings, store)
         self.scheduler = Scheduler(
-            self.settings, self.connector, clock, rng, store, self.transitions, self.suppressions
+            self.settings, self.connector, clock, rng, store, self.transitions, self.suppressions, users
         )
         self.feedback = Notices(self.settings, lambda: self._connector.classifier, clock, store)
         self.turned_away = TurnedAway()
         recipients = RecipientChecks(
             self.settings, self.aliases, self.router, clock, store, self.suppressions, self.scheduler,
-            self.turned_away,
+            users.directory, self.turned_away,
         )  # fmt: skip
         copies = Copies(self.settings, self.aliases, self.arrivals, store.files)
         self.admission = Admission(
             self.settings, self.router, clock, store, self.arrivals, self.transitions, recipients,
             Reports(self.settings, clock, store, self.feedback), self.scheduler, self.turned_away, copies,
+            Permissions(clock, users, self.turned_away),
         )  # fmt: skip
         self.counting = Counting(self.settings, clock, store)
         self.reading = Reading(clock, store, self.counting)
         self.feed = EventFeed(store)
-        self.webhooks = Webhooks(self.settings, clock, store, self.feed)
+        self.webhooks = Webhooks(self.settings, clock, store, self.feed, users)
 
     def settings(self) -> Settings:
         return self._settings
@@ -127,16 +131,27 @@ class OpenQueue:
     def connector_for(self, settings: Settings, previous: Connector | None) -> Connector:
         store = self.store
         policies, tokens = _StoredPolicies(store, self.clock), _StoredTokens(store)
-        return Connector(settings, policies, tokens, self.clock, self._rng, store.folder.scratch, previous)
+        return Connector(
+            settings,
+            policies,
+            tokens,
+            self.clock,
+            self._rng,
+            store.folder.scratch,
+            previous,
+            self.users.keyring.signers,
+        )
 
     def reconfigure(self, settings: Settings, aliases: Watched[Aliases], connector: Connector) -> None:
         old, old_router = self._settings, self.router()
         self._settings, self._aliases, self._connector = settings, aliases, connector
+        self.users.reconfigured()
         self.scheduler.reconfigured(old, old_router)
         self.webhooks.reconfigured()
 
     async def close(self) -> None:
         await self.scheduler.close(self._settings.stop_timeout)
+        await self.users.stop()
         self._connector.close()
         await self.store.close()
         self.clock.forget_alarms()
@@ -156,6 +171,7 @@ async def open_queue(settings: Settings, clock: Clock, rng: Random) -> OpenQueue
         undo.push_async_callback(store.close)
         queue = OpenQueue(settings, clock, rng, store)
         undo.push_async_callback(queue.scheduler.close, 0.1)
+        await queue.users.load()
         if node:
             await node.join(store)
             queue.scheduler.share = Handover(queue.settings, clock, store, node, queue.scheduler)

@@ -97,7 +97,7 @@ class Relay:
         parts.push_async_callback(queue.close)
         self.scheduler, self.admission, self.webhooks = queue.scheduler, queue.admission, queue.webhooks
         self._started = self.clock.now()
-        self.logins = Logins(queue.settings, self.clock, accept_any=self._any_login)
+        self.logins = Logins(queue.settings, self.clock, queue.users.directory, accept_any=self._any_login)
         self.listeners = Listeners(self.admission, self.logins)
         parts.push_async_callback(self.webhooks.stop)
         await self.webhooks.start()
@@ -119,6 +119,7 @@ class Relay:
         await control.start()
         # SMTP opens last: whoever finds it open may count on the rest.
         self.listeners.open(self.settings.listeners)
+        queue.users.start()
         self.scheduler.start()
         self.housekeeping.start()
 
@@ -140,6 +141,7 @@ class Relay:
         if endpoint := self.settings.http.address.endpoint:
             # Imported here, so that a relay without the port is spared aiohttp's start-up time and memory.
             from relay.admin.dashboard.site import Dashboard
+            from relay.admin.http.access import Access
             from relay.admin.http.server import HttpPort
             from relay.events.metrics import Metrics
 
@@ -154,7 +156,9 @@ class Relay:
                 self.queue.turned_away,
                 self.queue.counting,
             )
-            self.http = HttpPort(settings, store, self.operations, metrics)
+            self.http = HttpPort(
+                settings, Access(settings, store, self.queue.users), self.operations, metrics
+            )
             self.dashboard = Dashboard(settings, store, self.is_dev, self.queue.reading, self.http.access)
             for method, path, handler in self.dashboard.routes():
                 self.http.route(method, path, handler)
@@ -218,7 +222,10 @@ class Relay:
         quiet = 0
         while quiet < 3:  # One step may wake another a turn later.
             quiet = (
-                quiet + 1 if self.scheduler.idle and not (self.housekeeping.busy or self.hooks.busy) else 0
+                quiet + 1
+                if self.scheduler.idle
+                and not (self.housekeeping.busy or self.hooks.busy or self.queue.users.busy)
+                else 0
             )
             if not quiet:
                 self.queue.store.writer.hurry()

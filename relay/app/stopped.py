@@ -5,6 +5,7 @@ import threading
 from random import Random
 from typing import Final
 
+from relay.admin.operations.caller import Caller
 from relay.admin.operations.catalog import Asked, Given, Operation
 from relay.admin.operations.registry import Operations
 from relay.app.operations import operations_of
@@ -27,7 +28,7 @@ class StoppedQueue:
         self._turn = threading.Lock()
         self._timer: threading.Timer | None = None
 
-    def call(self, operation: Operation[Asked, Given], request: Asked) -> Given:
+    def call(self, operation: Operation[Asked, Given], request: Asked, caller: Caller) -> Given:
         """Raises FolderInUse, before doing anything, if another process has the queue."""
         with self._turn:
             if self._timer:
@@ -35,7 +36,7 @@ class StoppedQueue:
             self._runner = self._runner or asyncio.Runner(loop_factory=asyncio.new_event_loop)
             _, operations = self._open = self._open or self._runner.run(self._opened())
             try:
-                return self._runner.run(operations.call(operation, request))
+                return self._runner.run(operations.call(operation, request, caller))
             finally:
                 self._timer = threading.Timer(_IDLE, self.close)
                 self._timer.start()

@@ -50,6 +50,14 @@ def status() -> None:
         output.say(
             f"delivery.only_to is on: mail is sent only to {', '.join(found.only_to) or 'nobody'}.", bold=True
         )
+    for fault in found.key_faults:
+        output.say()
+        output.say(f"Some mail cannot be signed, and waits: {fault}.", bold=True)
+    if found.held_senders:
+        output.say()
+        output.table(
+            ("Held back", "Queued", "Why"), [(one.name, one.queued, one.why) for one in found.held_senders]
+        )
     if found.turned_away:
         output.say()
         clients = [

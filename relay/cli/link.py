@@ -10,6 +10,7 @@ import click
 import msgspec
 
 from relay.admin.control.wire import Answer, Call
+from relay.admin.operations.caller import Caller
 from relay.admin.operations.catalog import Asked, Given, Operation
 from relay.admin.operations.problems import Problem
 from relay.app.folders import connect, data_dir_of, dev_folder, is_locked, is_running
@@ -109,7 +110,7 @@ class Link:
             from relay.app.stopped import StoppedQueue
 
             self._stopped = StoppedQueue(settings)
-        return self._stopped.call(operation, request)
+        return self._stopped.call(operation, request, Caller("admin", via=_via()))
 
     def _settings(self) -> Settings:
         settings = load_settings(self._config)
@@ -132,9 +133,15 @@ class Link:
         )
 
 
+def _via() -> str:
+    """Commands are run as the relay's own user, so sudo's word for who that really is comes first."""
+    person = os.environ.get("SUDO_USER") or os.environ.get("LOGNAME") or f"uid {os.getuid()}"
+    return f"command by {output.printable(person)}"
+
+
 def _ask(connection: socket.socket, operation: Operation[Asked, Given], request: Asked) -> Given:
     with connection, connection.makefile("rb") as answers:
-        call = Call(operation.name, msgspec.Raw(msgspec.json.encode(request)))
+        call = Call(operation.name, msgspec.Raw(msgspec.json.encode(request)), _via())
         connection.sendall(msgspec.json.encode(call) + b"\n")
         line = answers.readline()
     if not line.endswith(b"\n"):

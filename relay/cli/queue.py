@@ -140,6 +140,8 @@ def _print_rows(rows: Sequence[Row], page: Rows) -> None:
     def next_try(row: Row) -> str:
         if row.waits_for in ("sending", "paused", "suppressed"):
             return row.waits_for
+        if row.waits_for in ("user", "domain", "key"):
+            return f"waits for its {row.waits_for}"
         return output.ahead(row.next_attempt, page.now) if row.next_attempt else ""
 
     output.table(

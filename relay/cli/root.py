@@ -20,6 +20,7 @@ _SECTIONS: Final = {
         "status": "condition", "queue": "queue", "destinations": "destinations", "sources": "sources",
         "suppressions": "suppressions", "events": "events", "report": "report",
     },
+    "Customers": {"users": "users", "domains": "domains", "audit": "users"},
     "Try things": {"send": "trying", "sink": "trying", "classify": "rules", "schedule": "rules"},
     "Set up": {"doctor": "doctor", "dkim-key": "setup", "hash-password": "setup", "completion": "setup"},
 }  # fmt: skip

@@ -19,6 +19,12 @@ from relay.config.values import Domain, MissingSecret, Secret
 _LONGEST_TXT_STRING: Final = 255  # RFC 1035 §3.3
 
 
+def txt_strings(value: str) -> str:
+    """As a zone file has a TXT record's value."""
+    starts = range(0, len(value), _LONGEST_TXT_STRING)
+    return " ".join(f'"{value[at : at + _LONGEST_TXT_STRING]}"' for at in starts)
+
+
 @click.command("check-config")
 @click.option("--quiet", "-q", is_flag=True, help="Print only what is wrong.")
 def check_config(quiet: bool) -> None:
@@ -28,12 +34,13 @@ def check_config(quiet: bool) -> None:
     """
     import tomli_w
 
-    from relay.delivery.loading import load
+    from relay.delivery.loading import check_keys, load
     from relay.delivery.tls.contexts import server_contexts
 
     config = output.config_path()
     settings = load_settings(config)
     load(settings)
+    check_keys(settings)
     server_contexts(settings.listeners)
     watched_aliases(settings)
     for where, value in leaves(settings):
@@ -124,11 +131,8 @@ def dkim_key(
     if output.wants_json():
         output.print_json(setting | {"name": name, "record": record})
         return
-    strings = " ".join(
-        f'"{record[at : at + _LONGEST_TXT_STRING]}"' for at in range(0, len(record), _LONGEST_TXT_STRING)
-    )
     output.say(f"Wrote the private key to {path}." if is_new else f"Kept the key that is already in {path}.")
-    click.echo(f"\n1. Publish this DNS record:\n\n{name}. IN TXT {strings}\n")
+    click.echo(f"\n1. Publish this DNS record:\n\n{name}. IN TXT {txt_strings(record)}\n")
     click.echo(f"2. Add this to the settings, and reload:\n\n[[dkim]]\n{tomli_w.dumps(setting)}")
     click.echo("3. Check it with `relay doctor`.")
 

@@ -61,7 +61,9 @@ def send(
 
 
 def _has_news(row: Row) -> bool:
-    return bool(row.finished or row.attempts or row.waits_for == "paused" or row.cause)
+    return bool(
+        row.finished or row.attempts or row.waits_for in ("paused", "user", "domain", "key") or row.cause
+    )
 
 
 @click.command()

@@ -46,7 +46,7 @@ class Handover(Share):
         self._settings, self._clock, self._store, self._node = settings, clock, store, node
         self._scheduler, self._backlog, self._dispatcher = scheduler, scheduler.backlog, scheduler.dispatcher
         self._actions = SharedActions(store, node, scheduler.backlog)
-        self._view = SharedView(settings, clock, store)
+        self._view = SharedView(settings, clock, store, scheduler.holds.hindrance)
         self._holds, self._addresses = scheduler.holds, Addresses(settings)
         self._lanes_wanted: dict[str, None] = {}
         self._sites_wanted: dict[Lane, None] = {}

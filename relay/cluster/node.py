@@ -152,6 +152,8 @@ class Node(Ownership):
             self.announce(db, Topic.LISTED, addresses)
         if any(note.kind == "override" for change in changes for note in change.notes):
             self.announce(db, Topic.OVERRIDES, [])
+        if any(change.records for change in changes):
+            self.announce(db, Topic.RECORDS, [])
         if any(change.events or change.arrivals for change in changes):
             self.announce(db, Topic.EVENTS, [])
         marked = [row for change in changes for row in change.marked]

@@ -10,7 +10,7 @@ import msgspec
 
 from relay.clock import Clock
 from relay.config.settings import Settings
-from relay.core.keys import EVERYWHERE, Key, route_site
+from relay.core.keys import EVERYWHERE, Key, LaneKey, route_site
 from relay.delivery.target import Target
 from relay.log import log
 from relay.scheduler.blocks import Blocks
@@ -24,6 +24,7 @@ from relay.scheduler.waits import Wait, Why
 from relay.store.change import Note
 from relay.store.leases import source_lease
 from relay.store.store import Store
+from relay.users.users import Hindrance
 
 KINDS: Final = ("block", "quota", "warm_up")  # The notes that a site's owner keeps.
 _PLACES_REMEMBERED: Final = 7 * 86400
@@ -58,7 +59,14 @@ def restore_notes(
 
 
 class SharedView:
-    def __init__(self, settings: Callable[[], Settings], clock: Clock, store: Store) -> None:
+    def __init__(
+        self,
+        settings: Callable[[], Settings],
+        clock: Clock,
+        store: Store,
+        hindrance: Callable[[LaneKey], Hindrance | None],
+    ) -> None:
+        self._hindrance = hindrance
         self._settings, self._clock, self._store = settings, clock, store
         self._counting = asyncio.Lock()
         self._counted: _Lanes = {}, {}
@@ -96,7 +104,7 @@ class SharedView:
             else:
                 notes.append(await store.notes_about(kind, names, now) if names else {})
         overrides = Overrides(stored_overrides(await store.notes_of_kind("override", now)))
-        holds = Holds(self._settings, overrides, Blocks(Random()), Limits())
+        holds = Holds(self._settings, overrides, Blocks(Random()), Limits(), self._hindrance)
         restore_notes(holds, notes)
         for address in await self.absent(str(source.address) for source in sources):
             holds.elsewhere[absence_of(address)] = Wait(Why.ABSENT, absence_of(address))

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from relay.config.aliases import Aliases
 from relay.config.errors import SettingsError, key_path, nearest
-from relay.config.settings import Caps, Listener, Route, Settings
+from relay.config.settings import Caps, Listener, Route, Settings, User
 from relay.config.tables import Table, fields_of
 from relay.config.values import Duration, MailPatterns, Networks, Patterns, Secret, Size
 from relay.core.address import BadAddress, parse_domain
@@ -49,7 +49,7 @@ def check(settings: Settings) -> None:
             )
     urls = [hook.url for hook in settings.webhooks]
     for n, url in enumerate(urls):
-        _check_url(url, f"webhooks[{n}].url")
+        check_url(url, f"webhooks[{n}].url")
         if url in urls[:n]:
             raise SettingsError(f"webhooks[{n}].url", "is listed twice")
     if settings.store.lease < 1:
@@ -95,6 +95,7 @@ def _check_users(settings: Settings) -> None:
     for name, user in settings.users.items():
         where = key_path("users", name)
         _check_name(name, where)
+        check_user(user, where, settings)
         if not (user.password_hash or user.token):
             raise SettingsError(where, "needs a password_hash, a token or both")
         given = user.password_hash
@@ -107,8 +108,17 @@ def _check_users(settings: Settings) -> None:
     for where, token in tokens.items():
         if token and owners.setdefault(token, where) != where:
             raise SettingsError(where, f"is the same as {owners[token]}; each needs a token of its own")
-    for n, rule in enumerate(settings.rules):
-        _check_known("user", rule.users, settings.users, f"rules[{n}].users")
+
+
+def check_user(user: User, where: str, settings: Settings) -> None:
+    """What a user in the file and a stored one must both keep to."""
+    if user.sender_domains:
+        _check_patterns(user.sender_domains, key_path(where, "sender_domains"))
+    _check_known("class", user.mail_class, settings.classes, key_path(where, "class"))
+    for name in user.classes:
+        _check_known("class", name, settings.classes, key_path(where, "classes"))
+    if user.classes and user.mail_class not in (None, *user.classes):
+        raise SettingsError(key_path(where, "class"), "must be one of the user's classes")
 
 
 def _check_name(name: str, where: str) -> None:
@@ -116,7 +126,7 @@ def _check_name(name: str, where: str) -> None:
         raise SettingsError(where, "a name has 1 to 128 characters and no spaces")
 
 
-def _check_url(url: str, where: str) -> None:
+def check_url(url: str, where: str) -> None:
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -134,8 +144,6 @@ def _check_classes(settings: Settings) -> None:
         _check_known("class", listener.mail_class, settings.classes, f"listeners[{n}].class")
     for n, rule in enumerate(settings.rules):
         _check_known("class", rule.mail_class, settings.classes, f"rules[{n}].class")
-    for name, user in settings.users.items():
-        _check_known("class", user.mail_class, settings.classes, f"{key_path('users', name)}.class")
 
 
 def _check_destinations(settings: Settings) -> None:
@@ -152,7 +160,7 @@ def _check_destinations(settings: Settings) -> None:
 def _check_public(settings: Settings) -> None:
     url, endpoint = settings.public.url, settings.public.address.endpoint
     if url is not None:
-        _check_url(url, "public.url")
+        check_url(url, "public.url")
         if not re.fullmatch(r"[\w:/.~%\[\]-]{1,200}", url, re.ASCII):  # It goes into a header field.
             raise SettingsError("public.url", "must be plain ASCII, with no login, query or space")
     elif settings.unsubscribe.classes:
@@ -224,7 +232,7 @@ def _check_route(route: Route, where: str, settings: Settings) -> None:
     if bool(route.username) != bool(route.password or route.oauth2) or (route.password and route.oauth2):
         raise SettingsError(where, "a login needs a username, and either a password or [routes.oauth2]")
     if route.oauth2:
-        _check_url(route.oauth2.token_url, f"{where}.oauth2.token_url")
+        check_url(route.oauth2.token_url, f"{where}.oauth2.token_url")
     for address in route.sources:
         if address not in (known := [source.address for source in settings.sources]):
             raise SettingsError(
@@ -246,4 +254,3 @@ def _check_route(route: Route, where: str, settings: Settings) -> None:
         raise SettingsError(f"{where}.fallback", "must name another route")
     _check_known("route", route.fallback, names, f"{where}.fallback")
     _check_known("class", route.classes, settings.classes, f"{where}.classes")
-    _check_known("user", route.users, settings.users, f"{where}.users")

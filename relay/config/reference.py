@@ -73,7 +73,7 @@ def _sections(table: type[Table], path: str = "", header: str = "") -> Iterator[
         kind, inner = bare_type(field.type), key_path(path, name)
         member = next(filter(is_table, typing.get_args(kind)), None)
         if is_table(kind):
-            children.append((kind, inner, f"[{inner}]"))
+            children.append((kind, inner, f"[{key_path(header.strip('[]'), name)}]"))
         elif member and typing.get_origin(kind) is tuple:
             children.append((member, inner, f"[[{inner}]]"))
         elif member:

@@ -66,6 +66,16 @@ class Listener(Table, frozen=True, kw_only=True):
     ] = "refuse"
 
 
+Share = Annotated[float, Meta(gt=0, le=1)]
+
+
+class SuspendAt(Table, frozen=True, kw_only=True):
+    """Suspend the user at these shares of its last day's recipients, once there are 200. Default: never."""
+
+    bounces: Annotated[Share | None, doc("Mailboxes and domains that do not exist.", 0.1)] = None
+    complaints: Annotated[Share | None, doc("Complaints of spam.", 0.005)] = None
+
+
 class User(Table, frozen=True, kw_only=True):
     """A login for SMTP AUTH or the HTTP API."""
 
@@ -80,7 +90,13 @@ class User(Table, frozen=True, kw_only=True):
     mail_class: Annotated[str | None, doc("The class of its mail.", "transactional")] = field(
         default=None, name="class"
     )
-    rate: Annotated[Rates, doc("Messages that it may submit; past that, 4xx.", "1000/h")] = Rates()
+    classes: Annotated[
+        tuple[str, ...], doc("The classes that it may have. Default: any.", ["transactional"])
+    ] = ()
+    rate: Annotated[
+        Rates, doc("Messages a second or minute, recipients an hour or day; past that, 4xx.", "1000/h")
+    ] = Rates()
+    suspend_at: SuspendAt | None = None
 
     def may_send_as(self, domain: str) -> bool:
         return self.sender_domains is None or domain in self.sender_domains
@@ -304,6 +320,7 @@ class DkimKey(Table, frozen=True, kw_only=True):
     domain: Annotated[Domain, doc("Also signs for its subdomains that have no key.", "example.com")]
     selector: Annotated[Domain, doc("The record is at SELECTOR._domainkey.DOMAIN.", "s1")]
     key: Annotated[Path, doc("An RSA or Ed25519 key in PEM, from `relay dkim-key`.", "s1.pem")]
+    sign_all: Annotated[bool, doc("Sign every other domain's mail as well, for feedback loops.")] = False
 
 
 class CauseRule(Table, frozen=True, kw_only=True):
@@ -362,6 +379,7 @@ class Webhook(Table, frozen=True, kw_only=True):
     url: Annotated[str, doc("Gets a POST for each batch.", "https://app.example.com/mail-events")]
     secret: Annotated[Secret | None, doc("Signs each POST, as Standard Webhooks says.")] = None
     events: Annotated[tuple[EventType, ...], doc("Default: all.", ["failed", "bounced"])] = ()
+    users: Annotated[tuple[str, ...], doc("Only these users' events. Default: all events.", ["billing"])] = ()
     retry: Annotated[Steps, doc("Waits after a failed POST; the last repeats.")] = durations(
         "1s 5s 30s 2m 10m"
     )
@@ -381,6 +399,7 @@ class Retention(Table, frozen=True, kw_only=True):
     history: Annotated[Duration, doc("Finished recipients and their events.")] = Duration.read("7d")
     failed_bodies: Annotated[Duration, doc("Dead letters that can still be resent.")] = Duration.read("3d")
     unsent_events: Annotated[Duration, doc("Events that a webhook has not had yet.")] = Duration.read("30d")
+    audit: Annotated[Duration, doc("The audit log.")] = Duration.read("400d")
     reports: Annotated[Duration, doc("The sums that reports are made from.")] = Duration.read("400d")
 
 
@@ -390,6 +409,7 @@ class Storage(Table, frozen=True, kw_only=True):
     url: Annotated[
         Secret | None, doc("A PostgreSQL that relays share, like `postgresql://relay@db/relay`.")
     ] = None
+    key: Annotated[Secret | None, doc("Encrypts the DKIM keys and webhook secrets in the store.")] = None
     lease: Annotated[Duration, doc("How long a silent relay keeps its share of the work.")] = Duration(30)
 
 

@@ -205,9 +205,8 @@ class Blame:
         if not block.closed:
             block.first_refusal = self.evidence.refusals
         block.refused(_witness(outcome, row), offer.traits, now, is_new=is_new)
-        block.lane = offer.lane
-        if block.last_at != now or block.last.cause is not outcome.cause:
-            block.last, block.last_at = _quotable(outcome, offer), now
+        if block.last_at != now or block.last.cause is not outcome.cause or block.lane != offer.lane:
+            block.last, block.last_at, block.lane = _quotable(outcome, offer), now, offer.lane
 
     def _review(
         self,

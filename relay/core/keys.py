@@ -84,6 +84,7 @@ class Kind(StrEnum):
     AUTHOR = "author"  # The From field may not leave by this route.
     WARM_UP = "warm_up"  # A new source address's allowance at a site.
     ELSEWHERE = "elsewhere"  # In a cluster: a way out that is another relay's, or no relay's.
+    SENDER = "sender"  # Something about a user or its From domain that a person must mend.
 
 
 class Key(NamedTuple):

@@ -71,6 +71,9 @@ class Cause(StrEnum):
     LOCAL = "local"
 
 
+NO_SUCH_ADDRESS: Final = (Cause.BAD_MAILBOX, Cause.BAD_DOMAIN)
+
+
 class Scope(StrEnum):
     """Whom a refusal is about, and so who else would be refused."""
 
@@ -132,6 +135,8 @@ class EventType(StrEnum):
     CONFIRMED = "confirmed"  # A provider says that the recipient's own server took it.
     DESTINATION_PAUSED = "destination_paused"
     DESTINATION_RESUMED = "destination_resumed"
+    USER_SUSPENDED = "user_suspended"
+    USER_RESUMED = "user_resumed"
 
 
 class Outcome(msgspec.Struct, frozen=True, gc=False):

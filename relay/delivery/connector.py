@@ -19,7 +19,7 @@ from relay.delivery.dns.resolver import DnsTrouble, Resolver
 from relay.delivery.handshake import Handshake, HandshakeTools
 from relay.delivery.loading import load
 from relay.delivery.oauth import Tokens
-from relay.delivery.outgoing import Preparer
+from relay.delivery.outgoing import Preparer, SignersFor
 from relay.delivery.refresh_tokens import RefreshTokens, TokenStore
 from relay.delivery.target import Router, Target
 from relay.delivery.tls.dane import dane_records
@@ -48,10 +48,11 @@ class Connector:
         rng: Random,
         scratch: Path,
         previous: "Connector | None" = None,
+        signers_for: SignersFor = lambda *_: (),
     ) -> None:
         self._settings: Settings = settings
         self._clock, self._rng = clock, rng
-        contexts, keyring, self.classifier = load(settings)
+        contexts, self.classifier = load(settings)
         # A reload keeps the DNS cache and the OAuth tokens, unless what they came from has changed.
         same_dns = previous and previous._settings.dns == settings.dns
         self.resolver: Resolver = (
@@ -59,7 +60,7 @@ class Connector:
         )
         self._sts = MtaSts(self.resolver, clock, policies, lambda: contexts.client(True), self._is_allowed)
         self.router = Router(settings, self.resolver, self._sts)
-        self.preparer = Preparer(settings, keyring, clock, scratch)
+        self.preparer = Preparer(signers_for, clock, scratch)
         same_roots = previous and previous._settings.delivery.ca_file == settings.delivery.ca_file
         replaced = previous._tools.tokens.refresh_tokens if previous else RefreshTokens(saved_tokens)
         tokens = previous._tools.tokens if previous and same_roots else Tokens(clock, contexts, replaced)

@@ -1,8 +1,9 @@
 """DKIM keys and signatures: RFC 6376, with RFC 8301's key sizes and RFC 8463's Ed25519."""
 
 import hashlib
-from base64 import b64encode
-from collections.abc import Collection, Iterable, Sequence
+from base64 import b64decode, b64encode
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
@@ -14,6 +15,8 @@ from cryptography.hazmat.primitives.serialization import (
     NoEncryption,
     PrivateFormat,
     PublicFormat,
+    load_der_private_key,
+    load_der_public_key,
     load_pem_private_key,
 )
 
@@ -38,12 +41,15 @@ _SIGNATURE_WIDTH: Final = 72
 _FIX: Final = "make a new one with `relay dkim-key`"
 
 
-def generate_key(kind: Literal["rsa", "ed25519"] = "rsa", bits: int = 2048) -> tuple[bytes, str]:
-    """A private key in PEM, and the value of its TXT record. `bits` is for RSA only."""
+def generate_key(
+    kind: Literal["rsa", "ed25519"] = "rsa", bits: int = 2048, *, as_der: bool = False
+) -> tuple[bytes, str]:
+    """A private key in PEM or DER, and the value of its TXT record. `bits` is for RSA only."""
     if kind == "rsa" and bits not in RSA_BITS:
         raise ValueError(f"an RSA key for DKIM has 1024 to 4096 bits, not {bits}; 2048 is usual")
     key = rsa.generate_private_key(65537, bits) if kind == "rsa" else ed25519.Ed25519PrivateKey.generate()
-    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), dns_record(key)
+    encoding = Encoding.DER if as_der else Encoding.PEM
+    return key.private_bytes(encoding, PrivateFormat.PKCS8, NoEncryption()), dns_record(key)
 
 
 def dns_record(key: PrivateKey) -> str:
@@ -53,6 +59,49 @@ def dns_record(key: PrivateKey) -> str:
     else:
         kind, public = "ed25519", key.public_key().public_bytes_raw()
     return f"v=DKIM1; k={kind}; p={b64encode(public).decode()}"
+
+
+def tags_of(record: str) -> dict[str, str]:
+    """RFC 6376 §3.2. No value that is read here has white space that matters."""
+    return {
+        name: value for name, _, value in (tag.partition("=") for tag in "".join(record.split()).split(";"))
+    }
+
+
+def why_unverifiable(own_record: str, texts: Sequence[str]) -> str:
+    """Why receivers cannot verify a key's signatures by these TXT records. Empty if they can."""
+    records = [tags for tags in map(tags_of, texts) if "p" in tags]
+    if not records:
+        return "No key is published, so signatures fail."
+    if len(records) > 1:  # RFC 6376 §3.6.2.2
+        return f"{len(records)} keys are published, and a receiver may take any."
+    published, own = records[0], tags_of(own_record)
+    if not published["p"]:
+        return "The record says that the key is revoked."
+    if published["p"] != own["p"] and not (own["k"] == "rsa" and _is_same_rsa_key(own["p"], published["p"])):
+        return "The published key is not the one that signs, so signatures fail."
+    if (
+        published.get("v", "DKIM1") != "DKIM1"
+        or published.get("k", "rsa") != own["k"]
+        or "sha256" not in published.get("h", "sha256").split(":")
+    ):
+        return "The record's v, k or h tag rules out the relay's signatures."
+    return ""
+
+
+def _is_same_rsa_key(one: str, other: str) -> bool:
+    """RFC 6376 §3.6.1 names PKCS #1 for RSA keys, though nearly all are published in the X.509 form."""
+    try:
+        return load_der_public_key(b64decode(one)) == load_der_public_key(b64decode(other))
+    except (ValueError, UnsupportedAlgorithm):
+        return False
+
+
+def key_from_der(data: bytes) -> PrivateKey:
+    """For a key that `generate_key` made and that is known to be intact, so it is not checked."""
+    key = load_der_private_key(data, None, unsafe_skip_rsa_key_validation=True)
+    assert isinstance(key, PrivateKey)
+    return key
 
 
 def load_key(path: Path) -> PrivateKey:
@@ -152,25 +201,31 @@ def signed(
     return b"".join([signer.field(covered, body_hash, now) for signer in signers]) + head
 
 
-class KeyFile(Watched[Signer]):
-    """Raises ValueError while the file holds no key: one that was removed may have been revoked."""
+class KeyFile:
+    """A key in the settings. It is read again when its file changes; one that was removed may be revoked."""
 
     def __init__(self, setting: DkimKey) -> None:
-        def load() -> Signer:
-            return Signer(setting.domain, setting.selector, load_key(setting.key))
+        self.setting = setting
+        self.fault = ""  # Why it could not be used when it was last wanted.
+        self._watched: Watched[Signer] | None = None
+        self.if_usable()
 
-        super().__init__([setting.key], load, every=0, keep_last_good=False)
-        self.domain = setting.domain
+    def current(self) -> Signer:
+        """Raises ValueError while the file holds no key."""
+        try:
+            self._watched = self._watched or Watched(
+                [self.setting.key], self._load, every=0, keep_last_good=False
+            )
+            signer, self.fault = self._watched.current(), ""
+        except ValueError as error:
+            self.fault = str(error)
+            raise
+        return signer
 
+    def if_usable(self) -> Signer | None:
+        with suppress(ValueError):
+            return self.current()
+        return None
 
-class Keyring:
-    def __init__(self, keys: Iterable[KeyFile]) -> None:
-        self._by_domain: dict[str, list[KeyFile]] = {}
-        for key in keys:
-            self._by_domain.setdefault(key.domain, []).append(key)
-
-    def keys_for(self, domain: str) -> Sequence[KeyFile]:
-        """The domain's own keys, else those of its nearest parent that has any."""
-        while domain and domain not in self._by_domain:
-            domain = domain.partition(".")[2]
-        return self._by_domain.get(domain, ())
+    def _load(self) -> Signer:
+        return Signer(self.setting.domain, self.setting.selector, load_key(self.setting.key))

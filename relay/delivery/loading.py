@@ -10,14 +10,13 @@ from relay.config.errors import blamed_on
 from relay.config.settings import Settings
 from relay.core.mime.header_encoding import custom_field
 from relay.core.replies.causes import Classifier
-from relay.delivery.dkim import KeyFile, Keyring
+from relay.delivery.dkim import load_key
 from relay.delivery.oauth import check_token_url
 from relay.delivery.tls.contexts import TlsContexts
 
 
 class Loaded(NamedTuple):
     contexts: TlsContexts
-    keyring: Keyring | None
     classifier: Classifier
 
 
@@ -35,8 +34,11 @@ def load(settings: Settings) -> Loaded:
                 check_token_url(route.oauth2.token_url)
             for name, text in route.headers.items():
                 custom_field(name, text)
-    keys = []
+    return Loaded(contexts, classifier_of(settings))
+
+
+def check_keys(settings: Settings) -> None:
+    """Raises SettingsError. A relay starts all the same, and holds back only that domain's mail."""
     for number, key in enumerate(settings.dkim):
         with blamed_on(f"dkim[{number}].key"):
-            keys.append(KeyFile(key))
-    return Loaded(contexts, Keyring(keys) if keys else None, classifier_of(settings))
+            load_key(key.key)

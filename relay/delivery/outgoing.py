@@ -16,14 +16,13 @@ import msgspec
 
 from relay.caching import Recent
 from relay.clock import Clock
-from relay.config.settings import Route, Settings
-from relay.core.address import domain_of
+from relay.config.settings import Route
 from relay.core.bounces.provider_ids import ECHO_FIELDS
 from relay.core.mime import reencoding
 from relay.core.mime.canonical import body_hash
 from relay.core.mime.header_edits import fitted, rewrite_from, set_fields, without_matching
 from relay.core.mime.header_encoding import custom_field
-from relay.core.mime.headers import LONGEST_FROM, field_value, field_values, from_domain
+from relay.core.mime.headers import LONGEST_FROM, field_value, field_values
 from relay.core.mime.mailboxes import entries
 from relay.core.mime.wire import BLOCK_SIZE, blocks, has_long_line, is_utf8
 from relay.core.model import Content, Message, Trait
@@ -40,6 +39,9 @@ _SES_HOST: Final = re.compile(
     r"(?:^|\.)(?:email-smtp(?:-fips)?\.[a-z0-9-]+|mail-manager-smtp)\.(?:(?:vpce\.)?amazonaws\.com|api\.aws)\.?$"
 )
 _REPLACED_BY_SES: Final = (b"date", b"message-id")
+
+# Takes a message, its final head, and whether a route has rewritten its From. Raises ValueError.
+SignersFor = Callable[[Message, bytes, bool], Sequence[dkim.Signer]]
 
 
 class Capabilities(NamedTuple):
@@ -275,12 +277,9 @@ class _Jobs:
 
 
 class Preparer:
-    def __init__(
-        self, settings: Settings, keyring: dkim.Keyring | None, clock: Clock, scratch_dir: Path
-    ) -> None:
+    def __init__(self, signers_for: SignersFor, clock: Clock, scratch_dir: Path) -> None:
         """Start-up must empty `scratch_dir`."""
-        self._keyring = keyring
-        self._users = settings.users
+        self._signers_for = signers_for
         self._clock = clock
         self._scratch_dir = scratch_dir
         self._jobs = _Jobs()
@@ -307,7 +306,10 @@ class Preparer:
         offer = _worth_using(offer, content.head, international)
         if _repairs(content.head, content.traits, offer) is not _NO_REPAIRS:
             return None
-        if self._keyring and self._keys(message, content.head):
+        try:
+            if self._signers_for(message, content.head, False):
+                return None
+        except ValueError:  # `prepare` meets it again, and its caller reports it.
             return None
         return _outgoing(content, offer)
 
@@ -325,8 +327,7 @@ class Preparer:
         content = msgspec.structs.replace(content, head=head)
         offer = _worth_using(offer, head, international)
         repairs = _repairs(head, content.traits, offer)
-        keys = self._keys(message, head, is_rewritten=bool(route and route.rewrite_from))
-        signers = tuple([key.current() for key in keys])
+        signers = tuple(self._signers_for(message, head, bool(route and route.rewrite_from)))
         if repairs is _NO_REPAIRS and not signers:
             return _outgoing(content, offer)
         left_out = _replaced_fields(route)
@@ -358,18 +359,3 @@ class Preparer:
         else:
             outgoing.release = partial(self._jobs.leave, job)
         return outgoing
-
-    def _keys(self, message: Message, head: bytes, *, is_rewritten: bool = False) -> Sequence[dkim.KeyFile]:
-        if self._keyring is None or (
-            message.options.is_report and message.client
-        ):  # A stranger wrote that report.
-            return ()
-        domain = from_domain(head)
-        return self._keyring.keys_for(domain) if is_rewritten or self._may_sign(message, domain) else ()
-
-    def _may_sign(self, message: Message, author: str) -> bool:
-        """What a user was allowed to send is signed, even if the user has been changed or removed since."""
-        if not message.user or message.options.author_checked or author == domain_of(message.sender):
-            return True
-        user = self._users.get(message.user)
-        return user is not None and user.may_send_as(author)

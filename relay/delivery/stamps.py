@@ -27,9 +27,12 @@ class Stamps:
         self._secret, self._links = secret, Links(secret)
 
     def stamped(
-        self, settings: Settings, route: Route | None, row: Recipient, content: Content
+        self, settings: Settings, route: Route | None, row: Recipient, content: Content, own_host: str = ""
     ) -> tuple[str, Content]:
-        """The envelope sender and the content, for a transaction whose first recipient is `row`."""
+        """The envelope sender and the content, for a transaction whose first recipient is `row`.
+
+        `own_host` is the author's own host for return paths. A provider that reports back would not know it.
+        """
         message, head, added = row.message, content.head, b""
         sender, is_personal = message.sender, message.options.unsubscribe_link
         if route and route.feedback:
@@ -39,7 +42,8 @@ class Stamps:
         else:
             if domain := settings.feedback.domain:
                 ours = seal(self._secret, message.id, row.address if is_personal else domain_of(row.address))
-                sender, added = f"{ours}@{domain}", f"X-Feedback-Seal: {ours}\r\n".encode()
+                host = own_host if own_host and not (route and route.feedback) else domain
+                sender, added = f"{ours}@{host}", f"X-Feedback-Seal: {ours}\r\n".encode()
                 if not (route and route.hosts) and _may_add(head, b"feedback-id"):
                     added += _feedback_id(message.tag, message.mail_class, domain_of(message.sender), domain)
             if is_personal and settings.public.url and _may_link(head, route):

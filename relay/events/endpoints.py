@@ -1,8 +1,10 @@
 """Webhook endpoints: names for them that give no secret away, and how far each has come in the log."""
 
 import hmac
+from base64 import b64decode
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -14,6 +16,15 @@ class Endpoint(NamedTuple):
     hook: Webhook
     name: str  # Digests of its host and path, and of its whole URL.
     public_url: str  # Numbered, where two would look alike.
+
+
+def signing_key(secret: str) -> bytes:
+    """Raises ValueError for a secret that a receiver's library could not use."""
+    encoded = secret.removeprefix("whsec_").rstrip("=")
+    with suppress(ValueError):
+        if key := b64decode(encoded + "=" * (-len(encoded) % 4), validate=True):
+            return key
+    raise ValueError("the secret must be whsec_ and then base64, such as `openssl rand -base64 32` gives")
 
 
 def endpoints_of(hooks: Sequence[Webhook], key: bytes) -> list[Endpoint]:

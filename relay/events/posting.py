@@ -7,7 +7,7 @@ import asyncio
 import hmac
 import ssl
 import time
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from contextlib import suppress
 from typing import Final
 
@@ -15,6 +15,7 @@ import aiohttp
 
 from relay.config.settings import Webhook
 from relay.delivery.https import LARGEST_BODY, explaining_errors
+from relay.events.endpoints import signing_key
 
 TIMEOUT: Final = 30.0
 _LINGER: Final = 1.0  # For the answer's body, which matters only to reusing the connection.
@@ -22,13 +23,7 @@ _LINGER: Final = 1.0  # For the answer's body, which matters only to reusing the
 
 def signature(secret: str, batch_id: str, timestamp: str, body: bytes) -> str:
     """Raises ValueError for a secret that a receiver's library could not use."""
-    encoded = secret.removeprefix("whsec_").rstrip("=")
-    key = b""
-    with suppress(ValueError):
-        key = b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
-    if not key:
-        raise ValueError("the secret must be whsec_ and then base64, such as `openssl rand -base64 32` gives")
-    digest = hmac.digest(key, f"{batch_id}.{timestamp}.".encode() + body, "sha256")
+    digest = hmac.digest(signing_key(secret), f"{batch_id}.{timestamp}.".encode() + body, "sha256")
     return f"v1,{b64encode(digest).decode()}"
 
 

@@ -1,6 +1,7 @@
 """Following the event log for one endpoint: in batches, in order, and at least once."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Final, NamedTuple
@@ -14,7 +15,6 @@ from relay.delivery.https import HttpTrouble
 from relay.delivery.tls.contexts import TlsContexts
 from relay.events.endpoints import Endpoint
 from relay.events.feed import EventFeed
-from relay.events.posting import Poster
 from relay.log import log
 from relay.store import events
 from relay.store.change import Change
@@ -37,28 +37,23 @@ class _Batch(NamedTuple):
     size: int  # In events.
 
 
-class Sender:
-    """Starts at once. `enrol` gives the stored progress by name."""
+class Sender(ABC):
+    """Posts events to one endpoint, for as long as this relay has the lease on `work`. It starts at once."""
 
     def __init__(
-        self,
-        clock: Clock,
-        store: Store,
-        feed: EventFeed,
-        endpoint: Endpoint,
-        contexts: TlsContexts,
-        enrol: Callable[[], Awaitable[dict[str, Progress]]],
+        self, clock: Clock, store: Store, endpoint: Endpoint, contexts: TlsContexts, work: str
     ) -> None:
-        self._clock, self._store, self._feed, self._enrol = clock, store, feed, enrol
+        self._clock, self._store, self._work = clock, store, work
         self._endpoint, self._contexts = endpoint, contexts
-        self._work = f"webhook:{endpoint.name}"
+        from relay.events.posting import Poster  # It loads aiohttp, which a relay without webhooks is spared.
+
         self._poster = Poster()
         self._most_events, self._most_bytes = MOST_EVENTS, LARGEST_BATCH
         self.progress: Progress | None = None  # None unless this relay is the one that sends.
         self._pause: asyncio.Event | None = None  # Setting it ends the pause.
         self._moved = asyncio.Event()  # The cursor has moved, or a pause has begun.
-        self._saving: asyncio.TimerHandle | None = None
-        self._task = asyncio.create_task(self._run(), name=f"webhook {endpoint.public_url}")
+        self.task = asyncio.create_task(self._run(), name=f"webhook {endpoint.public_url}")
+        self.task.add_done_callback(lambda _: self._moved.set())
 
     def reconfigure(self, endpoint: Endpoint, contexts: TlsContexts) -> None:
         """A reload may have mended whatever was wrong, so the next try is now."""
@@ -69,59 +64,25 @@ class Sender:
 
     async def reach(self, event_id: int) -> None:
         """Wait until the endpoint has had the log up to this id, or until only time can bring that about."""
-        while not (self._pause and not self._pause.is_set()):
+        while not (self.task.done() or (self._pause and not self._pause.is_set())):
             if self.progress and self.progress.cursor >= event_id:
                 return
             self._moved.clear()
             await self._moved.wait()
 
-    async def stop(self, *, save: bool) -> None:
-        self._task.cancel()
-        await asyncio.gather(self._task, return_exceptions=True)
-        if self._saving:
-            self._saving.cancel()
-            if save:
-                self._save()
+    async def stop(self) -> None:
+        self.task.cancel()
+        await asyncio.gather(self.task, return_exceptions=True)
         await self._poster.close()
 
-    async def resign(self) -> None:
-        """For an endpoint that is no longer in the settings."""
-        await self.stop(save=False)
-        with suppress(StoreError):
-            await self._store.ownership.release([self._work])
+    @abstractmethod
+    async def _run(self) -> None: ...
 
-    async def _run(self) -> None:
-        while True:
-            try:
-                if await self._store.ownership.acquire([self._work]):
-                    await self._follow((await self._enrol())[self._endpoint.name])
-            except StoreError as error:
-                log.error("webhook.cannot_read", url=self._endpoint.public_url, error=str(error))
-            except Exception as error:
-                log.bug("webhook.broke", error, url=self._endpoint.public_url)
-            self.progress = None
-            await self._rest(_LOOK_AGAIN)
-
-    async def _follow(self, progress: Progress) -> None:
-        """Returns if another relay takes the endpoint over."""
-        loop, cursor, more = asyncio.get_running_loop(), progress.cursor, False
-        self.progress = progress
-        self._moved.set()
-        while True:
-            if not more:
-                await self._feed.wait(cursor)
-            if not self._store.ownership.owns(self._work):
-                return
-            began = loop.time()
-            page = await self._store.read_events(
-                after=cursor, limit=self._most_events, types=self._endpoint.hook.events
-            )
-            if not await self._send(page.events):
-                return
-            cursor, more = page.cursor, page.more
-            self._note(Progress(cursor))
-            if not more:
-                await asyncio.sleep(max(0, began + _GATHER - loop.time()))
+    async def _read(self, cursor: int) -> events.Page:
+        hook = self._endpoint.hook
+        return await self._store.read_events(
+            after=cursor, limit=self._most_events, types=hook.events, users=hook.users
+        )
 
     async def _send(self, waiting: list[events.Event]) -> bool:
         """False if the endpoint stopped being ours first."""
@@ -184,7 +145,73 @@ class Sender:
         if progress != self.progress:
             self.progress = progress
             self._moved.set()
+
+
+class Follower(Sender):
+    """For an endpoint in the settings. `enrol` gives the stored progress by name."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        store: Store,
+        feed: EventFeed,
+        endpoint: Endpoint,
+        contexts: TlsContexts,
+        enrol: Callable[[], Awaitable[dict[str, Progress]]],
+    ) -> None:
+        super().__init__(clock, store, endpoint, contexts, f"webhook:{endpoint.name}")
+        self._feed, self._enrol = feed, enrol
+        self._saving: asyncio.TimerHandle | None = None
+
+    async def stop(self) -> None:
+        await super().stop()
+        if self._saving:
+            self._saving.cancel()
+            self._save()
+
+    async def resign(self) -> None:
+        """For an endpoint that is no longer in the settings."""
+        await super().stop()
+        if self._saving:
+            self._saving.cancel()
+        with suppress(StoreError):
+            await self._store.ownership.release([self._work])
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                if await self._store.ownership.acquire([self._work]):
+                    await self._follow((await self._enrol())[self._endpoint.name])
+            except StoreError as error:
+                log.error("webhook.cannot_read", url=self._endpoint.public_url, error=str(error))
+            except Exception as error:
+                log.bug("webhook.broke", error, url=self._endpoint.public_url)
+            self.progress = None
+            await self._rest(_LOOK_AGAIN)
+
+    async def _follow(self, progress: Progress) -> None:
+        """Returns if another relay takes the endpoint over."""
+        loop, cursor, more = asyncio.get_running_loop(), progress.cursor, False
+        self.progress = progress
+        self._moved.set()
+        while True:
+            if not more:
+                await self._feed.wait(cursor)
+            if not self._store.ownership.owns(self._work):
+                return
+            began = loop.time()
+            page = await self._read(cursor)
+            if not await self._send(page.events):
+                return
+            cursor, more = page.cursor, page.more
+            self._note(Progress(cursor))
+            if not more:
+                await asyncio.sleep(max(0, began + _GATHER - loop.time()))
+
+    def _note(self, progress: Progress) -> None:
+        if progress != self.progress:
             self._saving = self._saving or asyncio.get_running_loop().call_later(_SAVE_DELAY, self._save)
+        super()._note(progress)
 
     def _save(self) -> None:
         self._saving = None

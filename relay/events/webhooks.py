@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import msgspec
 
@@ -13,13 +13,13 @@ from relay.core.units import format_duration
 from relay.delivery.tls.contexts import TlsContexts
 from relay.events.endpoints import Endpoint, endpoints_of
 from relay.events.feed import EventFeed
+from relay.events.sender import Follower
+from relay.events.user_webhooks import UserWebhooks
 from relay.log import log
 from relay.store.database import StoreError
 from relay.store.store import Store
 from relay.store.webhook_cursors import Progress
-
-if TYPE_CHECKING:
-    from relay.events.sender import Sender
+from relay.users.users import Users
 
 _NONE_WANTED: Final = 2**62
 _LAST_CALL: Final = 2.0  # How long a stop waits for endpoints that are up to take what is left.
@@ -33,10 +33,13 @@ class WebhookLag(msgspec.Struct, frozen=True):
 
 
 class Webhooks:
-    def __init__(self, settings: Callable[[], Settings], clock: Clock, store: Store, feed: EventFeed) -> None:
+    def __init__(
+        self, settings: Callable[[], Settings], clock: Clock, store: Store, feed: EventFeed, users: Users
+    ) -> None:
         self._settings, self._clock, self._store = settings, clock, store
         self._feed = feed
-        self._senders: dict[str, Sender] = {}
+        self._senders: dict[str, Follower] = {}
+        self.of_users = UserWebhooks(settings, clock, store, feed, users)
         self._resigning: set[asyncio.Task[None]] = set()
         self._running = False
 
@@ -45,23 +48,23 @@ class Webhooks:
         if self._settings().webhooks:
             await self._enrol()
         self._running = True
+        self.of_users.start()
         self.reconfigured()
 
     def reconfigured(self) -> None:
         if not self._running:
             return
+        self.of_users.reconfigured()
         endpoints, former = self._endpoints(), self._senders
         self._senders = {}
         if endpoints:
-            from relay.events.sender import Sender
-
             # A new endpoint's place in the log is taken now. If that fails, its sender tries again.
             self._enrol().add_done_callback(lambda done: done.exception())
             contexts = TlsContexts(self._settings().delivery.ca_file)
             for endpoint in endpoints:
                 if sender := former.pop(endpoint.name, None):
                     sender.reconfigure(endpoint, contexts)
-                self._senders[endpoint.name] = sender or Sender(
+                self._senders[endpoint.name] = sender or Follower(
                     self._clock, self._store, self._feed, endpoint, contexts, self._enrol
                 )
         for sender in former.values():
@@ -75,6 +78,7 @@ class Webhooks:
             latest = await self._store.latest_event_id()
             for sender in list(self._senders.values()):
                 await sender.reach(latest)
+        await self.of_users.settled()
 
     async def stop(self) -> None:
         """Call it once mail has stopped, so that the last events go, and before the store closes."""
@@ -83,7 +87,7 @@ class Webhooks:
             async with asyncio.timeout(min(_LAST_CALL, self._settings().stop_timeout)):
                 await self.settled()
         senders, self._senders = self._senders.values(), {}
-        await asyncio.gather(*(sender.stop(save=True) for sender in senders), *self._resigning)
+        await asyncio.gather(*(sender.stop() for sender in senders), *self._resigning, self.of_users.stop())
 
     async def lag(self) -> list[WebhookLag]:
         lags = []
@@ -100,16 +104,19 @@ class Webhooks:
         retention = self._settings().retention
         longest = max(retention.unsent_events, retention.history)
         wanted = _NONE_WANTED
-        for endpoint, progress in await self._stored():
+        cursors = [(endpoint.public_url, progress.cursor) for endpoint, progress in await self._stored()]
+        if (oldest := await self.of_users.oldest_cursor()) is not None:
+            cursors.append(("(a user's own)", oldest))
+        for url, cursor in cursors:
             cutoff = self._clock.now() - longest
-            given_up = await self._store.last_event_before(progress.cursor, cutoff)
-            if given_up > progress.cursor:
+            given_up = await self._store.last_event_before(cursor, cutoff)
+            if given_up > cursor:
                 log.error(
                     "webhook.events_dropped",
-                    url=endpoint.public_url,
+                    url=url,
                     up_to_id=given_up,
                     older_than=format_duration(longest),
-                    fix="mend the endpoint, or remove it from the settings",
+                    fix="mend the endpoint, or remove it",
                 )
             wanted = min(wanted, given_up)
         return wanted

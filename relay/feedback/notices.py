@@ -14,7 +14,7 @@ from relay.config.settings import Settings
 from relay.core.address import domain_of
 from relay.core.bounces.feedback import STATUS, Finding
 from relay.core.ids import queue_id
-from relay.core.model import Cause, EventType, Recipient, Stage
+from relay.core.model import NO_SUCH_ADDRESS, Cause, EventType, Recipient, Stage
 from relay.core.replies.causes import Classifier, Reading
 from relay.core.replies.reply import Reply
 from relay.core.suppression.rules import Evidence, Listing
@@ -78,6 +78,11 @@ class Notices:
         # A bounce that lists the address must not pass for a repeat of one that did not.
         name = f"{kind.value} {severity}{'+' if listing else ''} {lowered}"
         notice = Notice(((message, name),) if message else (), (now, kind.value, *ids, text))
+        notice.row = row
+        if kind is EventType.COMPLAINED:
+            notice.counts_as = "complaints"
+        elif kind is EventType.BOUNCED and not severity and detail["cause"] in NO_SUCH_ADDRESS:
+            notice.counts_as = "bounces"
         suppression, listed = self._settings().suppression, self._store.listed
         if listing and suppression.enabled:
             listed.add([lowered])

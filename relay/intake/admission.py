@@ -15,11 +15,9 @@ from relay.core.keys import FOREIGN_AUTHOR
 from relay.core.mime.fingerprint import fingerprint
 from relay.core.mime.headers import field_value
 from relay.core.model import NO_OPTIONS, Cause, Content, Options, Outcome, Reason, Stage, Verdict
-from relay.core.rates import Allowance
 from relay.core.refused import Refused
 from relay.core.steering import UNSTEERED, Steering, read_steering
 from relay.core.suppression.rules import first_stop
-from relay.core.units import Rate
 from relay.core.verdict import trouble
 from relay.delivery.target import Router
 from relay.feedback.notices import log_notices
@@ -27,15 +25,16 @@ from relay.feedback.reports import Reports
 from relay.intake.budget import MemoryBudget
 from relay.intake.draft import NO_SPACE, Draft, too_large
 from relay.intake.envelope import Client, Envelope, subscriber
-from relay.intake.head import Head, class_by_rules, is_authored_by, read_head, stamped
+from relay.intake.head import Head, class_by_rules, read_head, stamped
+from relay.intake.permissions import NotAllowed, Permissions
 from relay.intake.recipients import RecipientChecks, SuppressedAddress
-from relay.intake.turned_away import Ground, TurnedAway
+from relay.intake.turned_away import TurnedAway
 from relay.log import log
 from relay.queue.arrivals import Arrivals
 from relay.queue.copies import Copies
 from relay.queue.transitions import Transitions
 from relay.scheduler.scheduler import Scheduler
-from relay.store.change import Change
+from relay.store.change import Arrival, Change
 from relay.store.database import StoreError
 from relay.store.files import remove
 from relay.store.store import Store
@@ -52,10 +51,6 @@ class KeyReused(Refused):
             554, "5.6.0",
             f"This idempotency key stands for another message, {queue_id(earlier)}; give each its own key",
         )  # fmt: skip
-
-
-class ForeignAuthor(Refused):
-    pass
 
 
 class Accepted(msgspec.Struct, gc=False):
@@ -79,14 +74,14 @@ class Admission:
         scheduler: Scheduler,
         turned_away: TurnedAway,
         copies: Copies,
+        permissions: Permissions,
     ) -> None:
         self.settings, self.recipients, self.turned_away = settings, recipients, turned_away
         self._router, self._clock, self._store, self._scheduler = router, clock, store, scheduler
         self._arrivals, self._transitions, self._reports = arrivals, transitions, reports
-        self._copies = copies
+        self._copies, self.permissions = copies, permissions
         self.draining = False
         self.budget = MemoryBudget()
-        self._allowances: dict[tuple[str, Rate], Allowance] = {}
 
     def has_room(self, size: int = 0) -> bool:
         reserve = self.settings().limits.min_free_disk
@@ -104,11 +99,10 @@ class Admission:
             raise Refused(451, "4.3.2", "The relay is draining its queue and takes no new mail")
         if not self.has_room(size):
             raise Refused(*NO_SPACE)
-        if client.user and (user := settings.users.get(client.user)):
-            if sender and not user.may_send_as(domain_of(sender)):
-                raise Refused(550, "5.7.1", f"This login may not send as {domain_of(sender)}")
-            self._check_rate(client.user)
-        return Envelope(client, sender)
+        envelope = Envelope(client, sender)
+        if client.user:
+            self.permissions.begin(envelope)
+        return envelope
 
     def draft(self, *, stuffed: bool) -> Draft:
         return Draft(self._store.files, self.settings().limits, self.budget, stuffed=stuffed)
@@ -133,17 +127,21 @@ class Admission:
             if isinstance(error, OSError | StoreError):
                 raise _cannot_store(error) from None
             raise
+        arrivals, charge = change.arrivals, change.charge
         try:
-            if change.arrivals:
+            if arrivals:
                 await self._scheduler.accept(change)  # If cancelled, the commit goes on and needs the file.
         except StoreError as error:
-            self._discard_bodies(content, change)
+            self._discard_bodies(content, arrivals)
             raise _cannot_store(error) from None
         client = envelope.client
+        if change.duplicate_of or change.left_out:
+            self._discard_bodies(content, arrivals)
+            if client.user and arrivals:
+                self.permissions.refund(arrivals[0].message)
+        if charge:
+            self.permissions.check_charge(client.user, charge)
         if change.duplicate_of:
-            self._discard_bodies(content, change)
-            for allowance in self._allowances_of(client.user) if change.arrivals else ():
-                allowance.use(-1, change.arrivals[0].message.created)
             if change.key_reused:
                 raise KeyReused(change.duplicate_of)
             log.info(
@@ -161,8 +159,8 @@ class Admission:
         )  # fmt: skip
         return Accepted(name, envelope.doomed)
 
-    def _discard_bodies(self, content: Content, change: Change) -> None:
-        for one in (content, *(arrival.content for arrival in change.arrivals[1:])):
+    def _discard_bodies(self, content: Content, arrivals: list[Arrival]) -> None:
+        for one in (content, *(arrival.content for arrival in arrivals[1:])):
             self._store.files.discard(one)
 
     async def _prepare(self, envelope: Envelope, content: Content, given: Mapping[str, str] | None) -> Change:
@@ -174,6 +172,8 @@ class Admission:
             steering, mail_class, options = UNSTEERED, "default", _PASSED_ON
         else:
             steering = self._steering(head, given)
+            if client.user:  # It may have changed while the message was coming in.
+                self.permissions.check(client, envelope.sender, steering.mail_class)
             mail_class = steering.mail_class or self._class_of(envelope, head)
             options = NO_OPTIONS
             if steering.metadata is not None or steering.send_at or envelope.envid or envelope.ret:
@@ -191,8 +191,7 @@ class Admission:
                 return await self._repeat_or_refuse(envelope, steering.idempotency_key, digest, refusal)
         if not self.has_room(0 if content.path else content.body_size):
             raise Refused(*NO_SPACE)
-        if client.user:
-            self._check_rate(client.user, use=True)
+        charge = self.permissions.count_message(client.user) if client.user else None
 
         addressees = list(envelope.addressees.values())
         sender = "" if options is _PASSED_ON else envelope.sender
@@ -203,12 +202,12 @@ class Admission:
         )
         message.subject, message.tag = head.subject, steering.tag
         message.client, message.user = client.address, client.user
-        change = Change([self._arrivals.arrival(message, content, addressees, author)])
+        change = Change([self._arrivals.arrival(message, content, addressees, author)], charge=charge)
         if steering.idempotency_key:
-            change.idempotency_key = _idempotency_key(envelope, steering.idempotency_key)
+            change.idempotency_key = self._idempotency_key(envelope, steering.idempotency_key)
             change.fingerprint = digest
         if steering.replace_key:
-            submitter, key = _submitter(envelope), steering.replace_key
+            submitter, key = self._submitter(envelope), steering.replace_key
             change.replace_keys = [_digest(submitter, key, one.address.lower()) for one in addressees]
         if envelope.doomed or envelope.discarded:
             self._finish_at_once(envelope, change)
@@ -225,21 +224,21 @@ class Admission:
     def _class_of(self, envelope: Envelope, head: Head) -> str:
         settings, client = self.settings(), envelope.client
         by_rule = class_by_rules(settings, envelope, head) if settings.rules else None
-        user = settings.users.get(client.user)
-        return by_rule or (user.mail_class if user else None) or client.mail_class
+        if client.user:
+            return self.permissions.class_for(client, by_rule)
+        return by_rule or client.mail_class
 
     def _checked_author(self, envelope: Envelope, head: Head, mail_class: str) -> str:
         """A From field that is not the user's own is allowed only where a route rewrites it."""
         name = envelope.client.user
-        user = self.settings().users.get(name)
-        if user is None or user.sender_domains is None or is_authored_by(user, head):
+        if self.permissions.may_be_author(name, head):
             return head.author
         router, sender_domain = self._router(), domain_of(envelope.sender)
         routes = (
             router.route_for(domain_of(to), mail_class, sender_domain, name) for to in envelope.addressees
         )
         if not all(route and route.rewrite_from for route in routes):
-            raise ForeignAuthor(550, "5.7.1", "The From field must be in one of this login's sender_domains")
+            raise NotAllowed(550, "5.7.1", "The From field must be in one of this login's domains")
         return FOREIGN_AUTHOR
 
     async def earlier(self, envelope: Envelope, content: Content, idempotency_key: str) -> int | None:
@@ -248,7 +247,7 @@ class Admission:
         return await self._earlier(envelope, idempotency_key, await _fingerprint(content, head))
 
     async def _earlier(self, envelope: Envelope, idempotency_key: str, digest: str) -> int | None:
-        key = _idempotency_key(envelope, idempotency_key)
+        key = self._idempotency_key(envelope, idempotency_key)
         earlier = (await self._store.idempotency_keys([key], self._clock.now())).get(key)
         if earlier and earlier.differs_from(digest):
             raise KeyReused(earlier.message)
@@ -262,6 +261,14 @@ class Admission:
         for address, own in envelope.doomed.items():
             self.recipients.tell_of(envelope, address, own)
         raise refusal
+
+    def _submitter(self, envelope: Envelope) -> str:
+        user = envelope.client.user
+        return f"user {self.permissions.identity(user)}" if user else envelope.sender.lower()
+
+    def _idempotency_key(self, envelope: Envelope, key: str) -> str:
+        """By whom the client named: which of them we take may change between a message and its repeat."""
+        return _digest(self._submitter(envelope), key, *sorted(envelope.named))
 
     def _obey_suppressions(self, envelope: Envelope, mail_class: str) -> Refused | None:
         """Gives the refusal for the whole message, if no recipient is left."""
@@ -289,35 +296,11 @@ class Admission:
                 transitions.delivered(row, _DISCARDED)
         transitions.write_reports({arrival.message.id: arrival.content})
 
-    def _allowances_of(self, name: str) -> list[Allowance]:
-        user = self.settings().users.get(name)
-        return (
-            [self._allowances.setdefault((name, rate), Allowance(rate)) for rate in user.rate] if user else []
-        )
-
-    def _check_rate(self, name: str, *, use: bool = False) -> None:
-        allowances, now = self._allowances_of(name), self._clock.now()
-        for allowance in allowances:
-            if allowance.room(now) <= 0:
-                self.turned_away.note(Ground.USER_RATE, name, now)
-                raise Refused(451, "4.7.1", f"This login may send {allowance.rate} at most; try again later")
-        for allowance in allowances if use else ():
-            allowance.use(1, now)
-
 
 async def _fingerprint(content: Content, head: Head) -> str:
     """The steering fields are left out: a repeat may well name a later time to send."""
     submitted = msgspec.structs.replace(content, head=head.fields)
     return await asyncio.to_thread(fingerprint, submitted) if content.path else fingerprint(submitted)
-
-
-def _submitter(envelope: Envelope) -> str:
-    return f"user {envelope.client.user}" if envelope.client.user else envelope.sender.lower()
-
-
-def _idempotency_key(envelope: Envelope, key: str) -> str:
-    """By whom the client named: which of them we take may change between a message and its repeat."""
-    return _digest(_submitter(envelope), key, *sorted(envelope.named))
 
 
 def _digest(*parts: str) -> str:

@@ -4,6 +4,7 @@ import ipaddress
 
 import msgspec
 
+from relay.core.ids import MOST_RECIPIENTS
 from relay.core.model import Recipient
 from relay.core.refused import Refused
 from relay.core.suppression.rules import Suppressed
@@ -23,6 +24,7 @@ class Client(msgspec.Struct):
     protocol: str = "HTTP"  # For the Received field (RFC 3848).
     mail_class: str = "default"
     accepts_bad_recipients: bool = False
+    token: bytes = b""  # The digest of the token that an SMTP client logged in with.
 
 
 class Envelope(msgspec.Struct):
@@ -37,6 +39,7 @@ class Envelope(msgspec.Struct):
     listed: dict[str, list[Suppressed]] = {}  # Entries whose effect depends on the class.
     answers: list[Recipient] = []  # If the mail is for a return path: the rows that were sent with it.
     is_for_loop: bool = False  # The mail is for a feedback loop's address.
+    most_recipients: int = MOST_RECIPIENTS  # A message with more could never fit its user's quotas.
     dns_patience: float = 1.0  # Seconds left for look-ups at RCPT.
 
     @property

@@ -1,11 +1,12 @@
 """What admission reads from a message's header fields, and what it adds to them."""
 
 import re
+from collections.abc import Callable
 from typing import Final
 
 import msgspec
 
-from relay.config.settings import Settings, User
+from relay.config.settings import Settings
 from relay.core.address import BadAddress, parse_domain
 from relay.core.mime.header_edits import without
 from relay.core.mime.headers import author_domain, decoded, field_value, field_values, mail_date
@@ -92,9 +93,9 @@ def _text(folded: bytes) -> str:
     return decoded(folded.replace(b"\r\n", b"").strip())
 
 
-def is_authored_by(user: User, head: Head) -> bool:
+def is_authored_by(may_send_as: Callable[[str], bool], head: Head) -> bool:
     """Whether the From field is in the user's domains, however a receiver reads it."""
-    if not (head.author and user.may_send_as(head.author)):
+    if not (head.author and may_send_as(head.author)):
         return False
     value = field_value(head.fields, b"from") or b""
     if value.count(b"@") == 1:
@@ -103,7 +104,7 @@ def is_authored_by(user: User, head: Head) -> bool:
         domains = {parse_domain(domain.decode(errors="replace")).lower() for domain in exposed_domains(value)}
     except BadAddress:
         return False
-    return all(map(user.may_send_as, domains))
+    return all(map(may_send_as, domains))
 
 
 def class_by_rules(settings: Settings, envelope: Envelope, head: Head) -> str | None:

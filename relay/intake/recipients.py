@@ -26,6 +26,7 @@ from relay.scheduler.scheduler import Scheduler
 from relay.store.change import Change
 from relay.store.database import StoreError
 from relay.store.store import Store
+from relay.users.directory import Directory
 
 
 class SuppressedAddress(Refused):
@@ -43,9 +44,10 @@ class RecipientChecks:
         store: Store,
         suppressions: Suppressions,
         scheduler: Scheduler,
+        directory: Directory,
         turned_away: TurnedAway,
     ) -> None:
-        self._turned_away = turned_away
+        self._directory, self._turned_away = directory, turned_away
         self._settings, self._aliases, self._router = settings, aliases, router
         self._clock, self._store, self._suppressions, self._scheduler = clock, store, suppressions, scheduler
 
@@ -79,7 +81,10 @@ class RecipientChecks:
 
     async def _add(self, envelope: Envelope, text: str, notify: str, orcpt: str) -> None:
         settings, client = self._settings(), envelope.client
-        if len(envelope.addressees) >= settings.limits.recipients or envelope.answers:
+        if (
+            len(envelope.addressees) >= min(settings.limits.recipients, envelope.most_recipients)
+            or envelope.answers
+        ):
             raise _too_many()
         try:
             address = envelope_address(text, settings.hostname)
@@ -97,7 +102,7 @@ class RecipientChecks:
             envelope.is_for_loop, address = True, str(settings.postmaster or address)
         elif settings.postmaster and address.lower() == f"postmaster@{settings.hostname}":
             address = str(settings.postmaster)  # RFC 5321 §4.5.1: from anyone.
-        elif domain_of(address) == settings.feedback.domain and await self._is_return_path(envelope, address):
+        elif self._takes_bounces(domain_of(address)) and await self._is_return_path(envelope, address):
             address = envelope.answers[0].message.sender
         elif not client.trusted:
             self._turned_away.note(Ground.UNTRUSTED, client.address, self._clock.now())
@@ -126,6 +131,10 @@ class RecipientChecks:
                 target, Addressee(target, notify, orcpt, "" if target == named else named)
             )
         envelope.doomed.update(refusals)
+
+    def _takes_bounces(self, domain: str) -> bool:
+        """A registered domain may have had other hosts for return paths before. The seal decides."""
+        return domain == self._settings().feedback.domain or self._directory.domain_over(domain) is not None
 
     async def _is_return_path(self, envelope: Envelope, address: str) -> bool:
         named = read_return_path(self._store.secret, address)

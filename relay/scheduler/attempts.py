@@ -49,11 +49,12 @@ class Attempts:
         holds: Holds,
         waitlist: Waitlist,
         health: Health,
+        return_host: Callable[[str], str],
     ) -> None:
         self._settings, self._clock, self._store = settings, clock, store
         self._transitions, self._suppressions = transitions, suppressions
         self._backlog, self._holds, self._waitlist, self._health = backlog, holds, waitlist, health
-        self._stamps = Stamps(store.secret)
+        self._stamps, self._return_host = Stamps(store.secret), return_host
 
     def begin(self, lane: Lane, placement: Placement, batch: Batch, terms: Terms, now: float) -> Job:
         job = Job(lane, placement, batch, terms, now, self._settings(), self._store.ownership.token)
@@ -109,7 +110,8 @@ class Attempts:
         if needs_screening(job, self._suppressions) and not await self._screen(job, content):
             return None
         block, route = job.terms.block, placement.target.any_route
-        sender, content = self._stamps.stamped(job.settings, route, batch.rows[0], content)
+        own_host = self._return_host(lane.key.author) if job.settings.feedback.domain else ""
+        sender, content = self._stamps.stamped(job.settings, route, batch.rows[0], content, own_host)
         return Attempt(
             placement.target,
             placement.source,
@@ -162,6 +164,7 @@ class Attempts:
             job.settings is self._settings()
             and self._clock.now() < job.batch.message.expires
             and not (overrides and overrides.pause_of(lane.key, job.placement))
+            and not self._holds.hindrance(lane.key)
             and not (job.claimed and any(lane.busy.get(row.id) for row in job.claimed))
             and self.still_owns(job)
         )

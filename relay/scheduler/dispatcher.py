@@ -34,7 +34,7 @@ _CROWD_A_TURN: Final = 500
 # A lane that waits for a pace keeps the start of its window, if few others wait for the same.
 _BATCHES_KEPT: Final = 100
 _SHORT_LINE: Final = 16
-_LASTING: Final = (Why.PAUSED, Why.OVER_QUOTA, Why.FORBIDDEN, Why.WARMING, Why.ABSENT)
+_LASTING: Final = (Why.SENDER, Why.PAUSED, Why.OVER_QUOTA, Why.FORBIDDEN, Why.WARMING, Why.ABSENT)
 
 
 class Dispatcher:

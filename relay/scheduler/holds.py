@@ -16,7 +16,7 @@ import msgspec
 
 from relay.config.settings import Settings
 from relay.core.blocks import Block, Pick, Stock
-from relay.core.keys import EVERYWHERE, FOREIGN_AUTHOR, NOWHERE, Key, Kind
+from relay.core.keys import EVERYWHERE, FOREIGN_AUTHOR, NOWHERE, Key, Kind, LaneKey, Traits
 from relay.core.model import Cause, Recipient
 from relay.delivery.target import routes_of
 from relay.scheduler.blocks import Blocks
@@ -26,6 +26,7 @@ from relay.scheduler.overrides import Overrides
 from relay.scheduler.placement import Placement
 from relay.scheduler.waits import Wait, Why
 from relay.scheduler.warm_ups import WarmUps
+from relay.users.users import Hindrance
 
 
 class Terms(msgspec.Struct, frozen=True, gc=False):
@@ -43,9 +44,14 @@ class Terms(msgspec.Struct, frozen=True, gc=False):
 
 class Holds:
     def __init__(
-        self, settings: Callable[[], Settings], overrides: Overrides, blocks: Blocks, limits: Limits
+        self,
+        settings: Callable[[], Settings],
+        overrides: Overrides,
+        blocks: Blocks,
+        limits: Limits,
+        hindrance: Callable[[LaneKey], Hindrance | None],
     ) -> None:
-        self._settings = settings
+        self._settings, self.hindrance = settings, hindrance
         self.overrides, self.blocks, self.limits = overrides, blocks, limits
         self.warm_ups = WarmUps(settings)
         # In a cluster: why ways out that are not this relay's were closed, when it last asked the store.
@@ -58,6 +64,9 @@ class Holds:
 
         A lane that has not been routed has no choices. Then no waits means that it should be routed.
         """
+        if hindrance := self.hindrance(lane.key):
+            sender = Traits(user=lane.key.user, author=lane.key.author)
+            return (Wait(Why.SENDER, Key(Kind.SENDER, EVERYWHERE, traits=sender), hindrance=hindrance),)
         if not choices:
             return self._before_routing(lane, now)
         if self._is_plain(lane, choices[0]):
@@ -81,7 +90,10 @@ class Holds:
     def is_clear(self, lane: Lane) -> bool:
         """Whether a ready lane is at its first choice with nothing that could hold it back, as most are."""
         return (
-            bool(lane.choices) and lane.placement is lane.choices[0] and self._is_plain(lane, lane.choices[0])
+            bool(lane.choices)
+            and lane.placement is lane.choices[0]
+            and self._is_plain(lane, lane.choices[0])
+            and not self.hindrance(lane.key)
         )
 
     def _is_plain(self, lane: Lane, placement: Placement) -> bool:

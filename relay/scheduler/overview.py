@@ -21,7 +21,8 @@ from relay.scheduler.lane import Lane
 from relay.scheduler.overrides import Override
 from relay.scheduler.placement import Placement, choices
 from relay.scheduler.share import Share, View
-from relay.scheduler.waits import Wait, Why
+from relay.scheduler.waits import Wait, Why, last_outcome_for
+from relay.users.users import Hindrance
 
 _LANES_A_TURN: Final = 1000
 _DOMAINS_SHOWN: Final = 5
@@ -185,13 +186,21 @@ class Overview:
         view = await self._view(None)
         return {lane.name: wait async for lane in _lanes(view) if (wait := self._wait_of(view, lane))}
 
-    async def last_errors(self) -> dict[str, Outcome]:
-        """By lane, for those whose destination takes nothing."""
+    async def hindered(self) -> Counter[Hindrance]:
+        """How many recipients wait for each."""
+        view, counts = await self._view(None), Counter[Hindrance]()
+        async for lane in _lanes(view):
+            if hindrance := view.holds.hindrance(lane.key):
+                counts[hindrance] += lane.count
+        return counts
+
+    async def last_errors(self, user: str | None) -> dict[str, Outcome]:
+        """By lane, for those whose destination takes nothing. With a user: as that user may be told them."""
         view = await self._view(None)
         if not (view.holds.blocks.outages or view.holds.blocks.blame):
             return {}
         return {
-            lane.name: block.last
+            lane.name: last_outcome_for(user, block)
             async for lane in _lanes(view)
             for block in self._blocks_on(view, lane)[:1]
             if block.closed

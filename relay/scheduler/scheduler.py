@@ -38,6 +38,7 @@ from relay.scheduler.waitlist import Waitlist
 from relay.store.change import Change
 from relay.store.database import StoreError
 from relay.store.store import Store
+from relay.users.users import Users
 
 _AT_ONCE: Final = 500
 _WAIT_FOR_REPLACEMENT: Final = 1.0
@@ -62,6 +63,7 @@ class Scheduler:
         store: Store,
         transitions: Callable[[], Transitions],
         suppressions: Suppressions,
+        users: Users,
     ) -> None:
         def router() -> Router:
             return connector().router
@@ -72,11 +74,20 @@ class Scheduler:
         self.backlog = Backlog(
             store.writer, clock, self.agenda, self.sweep, lambda name: settings().mail_class(name).priority
         )
-        self.holds = Holds(settings, Overrides(), Blocks(rng), Limits())
+        self.holds = Holds(settings, Overrides(), Blocks(rng), Limits(), users.hindrance)
         self._waitlist = waitlist = Waitlist(clock, self.agenda)
         self.health = Health(router, clock, rng, store.writer, self.holds.blocks, waitlist)
         attempts = Attempts(
-            settings, clock, store, transitions, suppressions, self.backlog, self.holds, waitlist, self.health
+            settings,
+            clock,
+            store,
+            transitions,
+            suppressions,
+            self.backlog,
+            self.holds,
+            waitlist,
+            self.health,
+            users.return_host,
         )
         self.crew = Crew(connector, clock, self.agenda, attempts, settings().delivery.connections)
         self._loader = Loader(store, clock, self.backlog, self.agenda)
@@ -89,8 +100,16 @@ class Scheduler:
         )
         self.controls = Controls(clock, store, self.holds.overrides, waitlist, self.health, self.overview)
         self._sweeper = Sweeper(
-            clock, store, transitions, self.backlog, self.health, self.sweep, self.overview.blocks_on
+            clock,
+            store,
+            transitions,
+            self.backlog,
+            self.health,
+            self.sweep,
+            self.overview.blocks_on,
+            users.hindrance,
         )
+        users.observers.append(lambda: waitlist.release_senders(users.hindrance))
         store.writer.observers.append(self.dispatcher.after_commit)
         self._retrying: set[asyncio.Task[None]] = set()
         self._smallest_queue_cap = _smallest_queue_cap(settings())

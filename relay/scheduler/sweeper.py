@@ -9,17 +9,20 @@ from typing import Final
 
 from relay.clock import Clock
 from relay.core.blocks import Block
-from relay.core.keys import Kind
-from relay.core.model import Action, Content, Recipient
+from relay.core.keys import Kind, LaneKey
+from relay.core.model import Action, Cause, Content, Recipient, Stage
+from relay.core.verdict import trouble
 from relay.log import log
 from relay.queue.transitions import Transitions
 from relay.scheduler.agenda import Wakeup
 from relay.scheduler.backlog import Backlog
 from relay.scheduler.health import Health
+from relay.scheduler.waits import last_outcome_for
 from relay.store.change import Marked, Pending
 from relay.store.database import StoreError
 from relay.store.leases import lane_lease
 from relay.store.store import Store
+from relay.users.users import Hindrance
 
 _BATCH: Final = 200
 _CONTENTS_AT_ONCE: Final = 50
@@ -37,10 +40,12 @@ class Sweeper:
         health: Health,
         wakeup: Wakeup,
         blocks_on: Callable[[str], list[Block]],
+        hindrance: Callable[[LaneKey], Hindrance | None],
     ) -> None:
         """`blocks_on` gives what a lane's destination is in trouble with."""
         self._clock, self._store, self._transitions = clock, store, transitions
         self._backlog, self._health, self._wakeup, self._blocks_on = backlog, health, wakeup, blocks_on
+        self._hindrance = hindrance
         self.expires = False  # A command that works on a stopped relay's queue expires nothing.
         self._is_sweeping = self._closing = False
         self._waiters: list[asyncio.Future[None]] = []
@@ -139,7 +144,11 @@ class Sweeper:
     def _meet_deadline(self, row: Recipient, transitions: Transitions) -> None:
         for block in self._blocks_on(row.lane)[:1]:
             if not row.reply or block.key.kind is not Kind.REFUSALS:  # Else its own refusal says more.
-                transitions.quote(row, block.last)
+                transitions.quote(row, last_outcome_for(row.message.user, block))
+        if hindrance := self._hindrance(LaneKey.parse(row.lane)):
+            transitions.quote(
+                row, trouble(Stage.LOCAL, Cause.LOCAL, "4.7.1", hindrance.why.removesuffix("."))
+            )
         if row.deadline >= row.message.expires or row.message.expires <= transitions.now:
             transitions.expire(row)
         else:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Final
 
 from relay.clock import Alarm, Clock
-from relay.core.keys import Key, Kind, route_named_by
+from relay.core.keys import Key, Kind, LaneKey, route_named_by
 from relay.core.rates import Spacing
 from relay.scheduler.agenda import Agenda
 from relay.scheduler.lane import Lane
@@ -50,6 +50,12 @@ class Waitlist:
 
     def lanes_behind(self, key: Key) -> Iterator[Lane]:
         return itertools.chain.from_iterable(self._lines.get(key, {}).values())
+
+    def release_senders(self, is_hindered: Callable[[LaneKey], object]) -> None:
+        """Users or keys have changed. One lane answers for all that wait for the same sender."""
+        for key in [key for key in self._lines if key.kind is Kind.SENDER]:
+            if not is_hindered(next(self.lanes_behind(key)).key):
+                self.release(key)
 
     def shared_outages(self) -> list[Key]:
         """The outages of hosts that more than one lane waits for."""

@@ -4,12 +4,16 @@ from collections.abc import Hashable
 from enum import StrEnum
 from typing import NamedTuple
 
+import msgspec
+
 from relay.core.blocks import Block
-from relay.core.keys import Key
-from relay.core.model import NEVER
+from relay.core.keys import Key, LaneKey
+from relay.core.model import NEVER, Outcome, Stage
+from relay.users.users import Hindrance
 
 
 class Why(StrEnum):
+    SENDER = "sender"  # Its user is suspended, its domain is not verified, or its key cannot be used.
     PAUSED = "paused"  # An operator paused it.
     DOWN = "down"  # Its DNS or its hosts fail, or the site blocks it. One probe goes at each back-off step.
     REFUSING = "refusing"  # The site has put off several recipients in a row. Only probes go.
@@ -27,3 +31,17 @@ class Wait(NamedTuple):
     until: float = NEVER  # When to ask again. If it is NEVER, whatever changes the answer wakes the lane.
     block: Block | None = None
     group: Hashable = None  # Lanes of one class that have the same key and group get the same answer.
+    hindrance: Hindrance | None = None
+
+
+def last_outcome_for(user: str | None, block: Block) -> Outcome:
+    """What a user may be told of a block.
+
+    Its reply is already without the envelope that it answered. One that follows the body of another's message
+    may quote anything in that message, so only its codes are given.
+    """
+    last = block.last
+    has_seen_content = last.answered and last.stage is Stage.END
+    if not (user and has_seen_content) or (block.lane and LaneKey.parse(block.lane).user == user):
+        return last
+    return msgspec.structs.replace(last, reply=f"{last.reply[:3]} {last.status} (a reply to other mail)")

@@ -6,7 +6,19 @@ from typing import Final
 import msgspec
 
 from relay.core.model import NO_OPTIONS
-from relay.store import bodies, captured, feedback, keys, notes, pending, resends, suppressions, transitions
+from relay.store import (
+    bodies,
+    captured,
+    feedback,
+    keys,
+    notes,
+    pending,
+    records,
+    resends,
+    suppressions,
+    transitions,
+    usage,
+)
 from relay.store.change import Change, EventRow
 from relay.store.database import Columns, Database
 
@@ -28,6 +40,10 @@ def apply(db: Database, changes: Sequence[Change]) -> list[str]:
 
     Raises transitions.Stale if a row has changed since it was read.
     """
+    if edits := [change for change in changes if change.records]:
+        records.write(db, edits)
+    if charged := [change for change in changes if change.charge]:
+        usage.charge(db, charged)
     if any(change.idempotency_key or change.copy_of for change in changes):
         keys.find_duplicates(db, [change for change in changes if change.idempotency_key])
         resends.link(db, [change for change in changes if change.copy_of])

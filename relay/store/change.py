@@ -7,6 +7,7 @@ import msgspec
 from relay.core.keys import Key
 from relay.core.model import Action, Content, EventType, Message, Recipient, State
 from relay.core.suppression.rules import Evidence
+from relay.core.units import Rate
 
 
 class Arrival(msgspec.Struct, gc=False):
@@ -41,6 +42,25 @@ class Note(NamedTuple):
     expires: float
 
 
+class StoredRecord(NamedTuple):
+    """A user or a domain; see `relay.users.records`."""
+
+    kind: str
+    name: str
+    version: int
+    value: str  # JSON, or nothing if it was removed.
+
+
+class Charge(msgspec.Struct):
+    """The quotas that a new message must fit in."""
+
+    name: str
+    quotas: list[Rate]
+    # The store fills in these.
+    exceeded: Rate | None = None
+    used: dict[int, dict[int, int]] = {}  # By a quota's period: the `used` of its `Allowance`.
+
+
 class Capture(NamedTuple):
     time: float
     message: int
@@ -65,6 +85,8 @@ class Notice(msgspec.Struct, gc=False):
     evidence: Evidence | None = None
     reached: str = ""  # The address whose count of bounces it clears.
     renews: bool = False  # A repeat counts too, if the entry that it made has been removed since.
+    row: Recipient | None = None
+    counts_as: str = ""  # For its user's `suspend_at`: "bounces", "complaints" or nothing.
     is_new: bool = False  # The store fills this in.
 
 
@@ -84,8 +106,10 @@ class Change(msgspec.Struct):
     resumed: list[Key] = []  # Blocks that an operator ended, for other relays to hear of.
     provider_ids: list[tuple[str, int]] = []  # What a provider will call a message, and the message.
     notices: list[Notice] = []  # With any, the store sets `events`, `evidence` and `reached` from them.
+    records: list[StoredRecord] = []  # Their versions must follow on from the store's.
 
     # These are about the first arrival.
+    charge: Charge | None = None
     idempotency_key: str = ""
     fingerprint: str = ""  # Of its content. A repeat must have the same.
     replace_keys: list[str] = []  # One for each of its rows.
@@ -93,6 +117,7 @@ class Change(msgspec.Struct):
 
     # The store fills in these.
     retried: bool = False  # A commit of it failed, or seemed to.
+    left_out: bool = False  # It was over its quota, or its records were out of date. It is now empty.
     stale: list[Recipient] = []  # Rows that were left out, since they had changed or are another relay's.
     marked: list[Marked] = []
     duplicate_of: int = 0  # The key was known, or the rows were resent already, so nothing was written.
@@ -105,6 +130,12 @@ class Change(msgspec.Struct):
     def moves(self) -> list[tuple[Recipient, str]]:
         """Each row that changes its lane, with the new one."""
         return [(row, self.moved[row.id]) for row in self.rows if row.id in self.moved]
+
+    def leave_out(self) -> None:
+        """It is emptied, so that nothing that looks at a commit takes it to have been written."""
+        self.left_out, self.charge, self.idempotency_key = True, None, ""
+        self.arrivals, self.rows, self.events, self.notes, self.evidence = [], [], [], [], []
+        self.records, self.notices, self.replace_keys, self.copy_of = [], [], [], []
 
     def add_event(
         self, kind: EventType, now: float, detail: dict[str, object], row: Recipient | None = None

@@ -7,6 +7,7 @@ from typing import Final
 
 from relay.config.values import Secret
 from relay.store import bodies, leases, parts, schema
+from relay.store.change import StoredRecord
 from relay.store.database import Columns, Database, StoreError
 from relay.store.files import sync_paths
 from relay.store.folder import DataFolder
@@ -15,17 +16,21 @@ from relay.store.sqlite import Sqlite, SqliteSession
 
 _TABLES: Final = (
     "messages", "bodies", "recipients", "events", "idempotency_keys", "replace_keys", "suppressions",
-    "captured", "pending_actions", "notes", "provider_ids", "notice_keys", "rollups",
+    "captured", "pending_actions", "notes", "provider_ids", "notice_keys", "records", "rollups",
 )  # fmt: skip
 _NUMBERED: Final = ("events", "captured", "pending_actions")
 _KINDS: Final = {"INTEGER": "int", "REAL": "real", "TEXT": "text", "BLOB": "blob"}
 _PATIENCE: Final = 3600.0
 
 Progress = Callable[[str, int], None]
+Convert = Callable[[StoredRecord], StoredRecord]
 
 
-async def copy_to_postgres(folder: DataFolder, url: Secret, progress: Progress) -> None:
-    """`progress` is told each table's name and its rows. Afterwards no relay starts on the folder's queue."""
+async def copy_to_postgres(folder: DataFolder, url: Secret, progress: Progress, convert: Convert) -> None:
+    """`progress` is told each table's name and its rows, and each record goes through `convert`.
+
+    Afterwards no relay starts on the folder's queue.
+    """
     if not folder.database.exists():
         raise StoreError(f"there is no SQLite queue in {folder.path}")
     folder.lock()
@@ -37,7 +42,7 @@ async def copy_to_postgres(folder: DataFolder, url: Secret, progress: Progress) 
         async with PostgresSession(
             url, _PATIENCE, by_key=False, patience=_PATIENCE, receipts=False
         ) as target:
-            await target.run(lambda db: db.transact(lambda db: _copy(folder, db, progress)))
+            await target.run(lambda db: db.transact(lambda db: _copy(folder, db, progress, convert)))
             folder.copied_mark.touch(0o600)
             sync_paths(folder.path)
             await target.run(lambda db: db.execute(f"ANALYZE {', '.join(_TABLES)}"))
@@ -45,7 +50,7 @@ async def copy_to_postgres(folder: DataFolder, url: Secret, progress: Progress) 
         folder.unlock()
 
 
-def _copy(folder: DataFolder, target: Database, progress: Progress) -> None:
+def _copy(folder: DataFolder, target: Database, progress: Progress, convert: Convert) -> None:
     schema.migrate(target)
     target.take_turns("relays")
     if running := leases.live_nodes(target):
@@ -60,6 +65,8 @@ def _copy(folder: DataFolder, target: Database, progress: Progress) -> None:
             columns = Columns(", ".join(f"{name} {_KINDS[kind]}" for name, kind in blobs_last))
             cursor, count = connection.execute(f"SELECT {columns.listed} FROM {table}"), 0
             while rows := cursor.fetchmany(100 if "blob" in columns.types else 5000):
+                if table == "records":
+                    rows = [convert(StoredRecord(*row)) for row in rows]
                 target.insert(table, columns, rows)
                 count += len(rows)
             progress(table, count)

@@ -14,6 +14,8 @@ from relay.store import rows as stored
 from relay.store.database import Database
 
 _MOST_EXAMINED: Final = 50_000  # By one filtered read.
+# These may have no message, and then name their user in their detail.
+_NAME_THEIR_USER: Final = ("refused", "unsubscribed", "user_suspended", "user_resumed")
 _LATER: Final = (EventType.CONFIRMED, EventType.BOUNCED, EventType.COMPLAINED, EventType.UNSUBSCRIBED)
 
 
@@ -116,7 +118,7 @@ def read(
     after: int = 0,
     limit: int = 1000,
     types: Sequence[str] = (),
-    user: str | None = None,
+    users: Sequence[str] = (),
     message: int | None = None,
 ) -> Page:
     """Up to `limit` events, oldest first. One call examines a bounded stretch of the log."""
@@ -131,13 +133,14 @@ def read(
         conditions.append(db.among("e.type", [str(kind) for kind in types]))
     if message is not None:
         conditions.append(("e.message = ?", message))
-    if user is not None:  # These two may have no message, and then name their user in their detail.
-        conditions.append(("(m.username = ? OR e.type IN ('refused', 'unsubscribed'))", user))
+    if users:
+        condition, listed = db.among("m.username", users)
+        conditions.append((f"({condition} OR e.type IN {_NAME_THEIR_USER})", listed))
     where = " AND ".join(condition for condition, _ in conditions)
     events = select(db, f"{where} ORDER BY e.id LIMIT ?", [*(value for _, value in conditions), limit])
     cursor = int(events[-1].id) if len(events) == limit else last
-    if user is not None:
-        events = [event for event in events if event.user == user]
+    if users:
+        events = [event for event in events if event.user in users]
     return Page(events, cursor, more=cursor < latest)
 
 

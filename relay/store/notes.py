@@ -40,6 +40,16 @@ def read_some(db: Database, kind: str, names: Iterable[str]) -> dict[str, str]:
     )
 
 
+def page(db: Database, kind: str, before: str, containing: str, limit: int) -> list[str]:
+    """Values, from the last name back. Without `before`, it starts at the very last."""
+    rest = """notes WHERE kind = ? AND name < ? AND (? = '' OR replace(value, ?, '') <> value)
+        ORDER BY name DESC LIMIT ?"""
+    found = db.select(
+        tuple[str, str], ["name", "value"], rest, [kind, before or "~", containing, containing, limit]
+    )
+    return [value for _, value in sorted(found, reverse=True)]
+
+
 def read_about(db: Database, kind: str, destinations: Iterable[str], now: float) -> dict[str, str]:
     """Of notes that are named by a `Key`: those of these destinations."""
     # A stored key starts with its kind and its destination, so each pair is a range of the index.

@@ -17,6 +17,7 @@ class Topic(StrEnum):
     LISTED = "listed"  # Addresses that gained a suppression entry.
     EVENTS = "events"  # There are new events.
     OVERRIDES = "overrides"  # An operator's pauses or limits changed.
+    RECORDS = "records"  # Users or domains changed.
     RESUMED = "resumed"  # An operator ended these blocks.
     PENDING = "pending"  # Rows were given a pending action, as (row, lane).
     IN_FLIGHT = "in_flight"  # The owner's answer to that: those of the rows that it is sending.

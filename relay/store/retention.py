@@ -178,5 +178,7 @@ def forget_everything(db: Database) -> None:
     # A blank newest event keeps ids rising, so that cursors stay true.
     db.execute("DELETE FROM events WHERE id < (SELECT max(id) FROM events)")
     db.execute("UPDATE events SET type = '', message = 0, recipient = 0, detail = ''")
-    db.execute("DELETE FROM notes WHERE kind IN ('block', 'quota', 'override')")
+    db.execute(
+        "DELETE FROM notes WHERE kind IN ('block', 'quota', 'override', 'user_quotas', 'user_results')"
+    )
     rollups.forget(db)

@@ -107,6 +107,13 @@ CREATE TABLE rollups (
     bounced {int} NOT NULL, complained {int} NOT NULL, unsubscribed {int} NOT NULL, waits {text} NOT NULL,
     PRIMARY KEY (span, cut, start, username, number)
 ) {keyed};
+-- Users and domains, as JSON. One that was removed keeps an empty value, so that other relays learn of it.
+CREATE TABLE records (
+    kind {text} NOT NULL, name {text} NOT NULL, version {int} NOT NULL, value {text} NOT NULL,
+    PRIMARY KEY (kind, name)
+);
+CREATE INDEX records_by_version ON records (version);
+CREATE INDEX suppressions_by_sender ON suppressions (sender_domain) WHERE sender_domain <> '';
 -- A relay of schema 1 that is still running cannot renew its lease now, so it stops sending.
 ALTER TABLE nodes RENAME TO relays
 """

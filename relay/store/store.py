@@ -18,12 +18,14 @@ from relay.store import (
     leases,
     notes,
     pending,
+    records,
     retention,
     rollups,
     rows,
     search,
     suppressions,
     transitions,
+    usage,
     webhook_cursors,
 )
 from relay.store.apply import apply
@@ -123,6 +125,7 @@ class Store:
     # The suppression list. Ask `listed.might_have` before `suppressed`.
     suppressed = _fetch(suppressions.entries_for)
     suppressions_page = _search(suppressions.page)
+    suppressed_senders = _search(suppressions.sender_domains)
     unsuppress = _transaction(suppressions.remove)
 
     # Notes. They are written through a `Change`.
@@ -131,7 +134,13 @@ class Store:
     notes_of_kind = _search(notes.read_all)
     few_notes_of_kind = _fetch(notes.read_all)
     notes_about = _fetch(notes.read_about)
+    notes_page = _search(notes.page)
     note_or_set = _transaction(notes.read_or_set)
+
+    # Users and domains. Records and quotas are written through a `Change`.
+    records_after = _fetch(records.after)
+    quotas_used = _fetch(usage.quotas_used)
+    add_results = _transaction(usage.add_results)
 
     # Leases, where relays share a database.
     acquire_leases = _transaction(leases.acquire)
@@ -189,6 +198,12 @@ class Store:
     def announce(self, topic: Topic, items: Sequence[object]) -> asyncio.Future[None]:
         """Tell the other relays of something that changes nothing here."""
         return self.writer.run(lambda db: self.ownership.announce(db, topic, items))
+
+    async def rename_in_history(self, user: str, up_to: int) -> None:
+        """Give a removed user's messages up to this id, and its events and reports, another name."""
+        start: int | None = 0
+        while start is not None:
+            start = await self._write(records.rename_in_history, user, start, up_to)
 
     async def fill_filter(self) -> None:
         after = ""

@@ -74,11 +74,19 @@ def _named(db: Database, names: Iterable[str]) -> list[Suppressed]:
 
 
 def page(
-    db: Database, now: float, after: Sequence[str], limit: int, containing: str = ""
+    db: Database,
+    now: float,
+    after: Sequence[str],
+    limit: int,
+    containing: str = "",
+    of_senders: Sequence[str] | None = None,
 ) -> list[Suppressed]:
     """Entries in force, in order of address, reason and sender domain, after those three values."""
     where = Conditions(db)
     where.add("(address, reason, sender_domain) > (?, ?, ?) AND expires > ?", *(after or ("", "", "")), now)
+    if of_senders is not None:
+        where.add("sender_domain <> ''")  # In the words of its index.
+        where.add(*db.among("sender_domain", of_senders))
     if containing:
         # The entry of a whole domain bears on each address there.
         local, _, domain = containing.rpartition("@")
@@ -88,6 +96,12 @@ def page(
         where.any_of(either)
     rest = f"suppressions WHERE {where} ORDER BY address, reason, sender_domain LIMIT ?"
     return db.select(Suppressed, _COLUMNS.names, rest, [*where.values, limit])
+
+
+def sender_domains(db: Database) -> list[str]:
+    """Those that any entry is about."""
+    rest = "suppressions WHERE sender_domain <> '' GROUP BY sender_domain"
+    return [domain for (domain,) in db.select(tuple[str], ["sender_domain"], rest)]
 
 
 def _key(entry: Suppressed | Evidence) -> tuple[str, str, str]:

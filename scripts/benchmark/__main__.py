@@ -14,7 +14,7 @@ from typing import Final
 
 import uvloop
 
-from benchmark import features, feedback, pacing, rollups, scale
+from benchmark import customers, features, feedback, pacing, rollups, scale
 from benchmark.lab import Lab, Options
 from benchmark.postfix import postconf
 from benchmark.report import Scenario, Tables
@@ -35,6 +35,7 @@ GROUPS: Final[dict[str, dict[str, Scenario]]] = {
     "scale": _by_name(
         *(scale.dead, scale.dead_domains, scale.urgent, scale.drain, scale.expiry, scale.many_domains),
         *(scale.suppressions, scale.operator, scale.retention, scale.warm_up, rollups.reports),
+        customers.customers,
     ),
     "pacing": dict(pacing.SCENARIOS),
 }

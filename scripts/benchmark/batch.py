@@ -29,7 +29,13 @@ class Load:
     reconnect: bool = False
     login: bool = False  # STARTTLS and AUTH.
     signed: bool = False  # It must arrive over TLS, with a DKIM signature.
+    customers: int = 0  # With `via` raw: so many stored users take turns to send.
     delay: float = 0  # The round trip to the receiver, in seconds.
+
+
+def customer(number: int) -> tuple[str, str, str]:
+    """A stored user's name, domain and token."""
+    return f"user{number}", Zone.SENDERS.domain(number), f"token{number}"
 
 
 class Batch:
@@ -54,6 +60,9 @@ class Batch:
         domain = load.zone.domain(number % load.domains)
         return [f"u{number * load.recipients + n}@{domain}" for n in range(load.recipients)]
 
+    def sender(self, number: int) -> str:
+        return f"app@{customer(number % self.load.customers)[1]}" if self.load.customers else SENDER
+
     def fields(self, number: int, since: float) -> dict[str, str]:
         return {
             "Message-ID": f"<{self.number}.{number}@bench.test>",
@@ -64,7 +73,7 @@ class Batch:
     def head(self, number: int, since: float) -> str:
         fields = "".join([f"{name}: {value}\r\n" for name, value in self.fields(number, since).items()])
         return (
-            f"From: {SENDER}\r\nTo: customer@bench.test\r\nSubject: Order {number}\r\n"
+            f"From: {self.sender(number)}\r\nTo: customer@bench.test\r\nSubject: Order {number}\r\n"
             f"Date: Mon, 04 Jan 2027 09:00:00 +0000\r\n{fields}\r\n"
         )
 

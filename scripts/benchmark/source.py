@@ -12,7 +12,7 @@ from typing import Final
 
 import msgspec
 
-from benchmark.batch import SENDER, Batch
+from benchmark.batch import SENDER, Batch, customer
 from benchmark.system import LOOPBACK, Failed
 
 USER: Final = "app"
@@ -95,15 +95,16 @@ class _SmtpClient(_Client):
 class _HttpClient(_Client):
     async def _send(self, number: int, since: float) -> None:
         batch = self._batch
-        message: dict[str, object] = {"from": SENDER, "to": batch.recipients(number)}
+        message: dict[str, object] = {"from": batch.sender(number), "to": batch.recipients(number)}
         if batch.load.via == "raw":
             message["raw"] = batch.head(number, since).encode() + batch.body
         else:
             headers = batch.fields(number, since)
             message |= {"subject": f"Order {number}", "text": batch.body.decode(), "headers": headers}
+        token = customer(number % batch.load.customers)[2] if batch.load.customers else SECRET
         content = msgspec.json.encode(message)
         request = (
-            f"POST /v1/messages HTTP/1.1\r\nHost: {LOOPBACK}\r\nAuthorization: Bearer {SECRET}\r\n"
+            f"POST /v1/messages HTTP/1.1\r\nHost: {LOOPBACK}\r\nAuthorization: Bearer {token}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
         )
         self._writer.write(request.encode() + content)

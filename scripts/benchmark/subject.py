@@ -84,7 +84,13 @@ class Relay:
 
 @contextlib.asynccontextmanager
 async def running_relay(
-    lab: Lab, *, sink_port: int = 0, store: str = "", listener: dict[str, Any] | None = None, **more: Any
+    lab: Lab,
+    *,
+    sink_port: int = 0,
+    store: str = "",
+    store_key: str = "",
+    listener: dict[str, Any] | None = None,
+    **more: Any,
 ) -> AsyncIterator[Relay]:
     """On an empty queue. `more` are further settings."""
     async with contextlib.AsyncExitStack() as parts:
@@ -97,9 +103,10 @@ async def running_relay(
             "dns": {"servers": [f"{LOOPBACK}:{lab.dns_port}"]},
             "delivery": {"port": sink_port or lab.sink_port, "allow_networks": ["127.0.0.0/8"]},
         }
+        settings["store"] = {"key": store_key} if store_key else {}
         if (store or lab.options.store) == "postgres":
             relay.database = await parts.enter_async_context(postgres(lab))
-            settings["store"] = {"url": relay.database.url}
+            settings["store"]["url"] = relay.database.url
         (relay.home / "relay.toml").write_text(tomli_w.dumps(settings))
         await parts.enter_async_context(relay.process)
         await relay.restart()

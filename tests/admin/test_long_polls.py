@@ -48,7 +48,7 @@ def test_mail_wakes_only_the_polls_that_it_concerns(relay, api, monkeypatch):
     filters, read = [], Store.read_events
 
     def noting(store, **given):
-        filters.append(given.get("user"))
+        filters.extend(given.get("users", ()))
         return read(store, **given)
 
     monkeypatch.setattr(Store, "read_events", noting)

@@ -28,7 +28,7 @@ def bench(*words, **environment):
 
 
 @pytest.mark.parametrize(
-    "name", ["signed", "http", "bounces", "urgent", "suppressions", "hooks", "shared", "reports"]
+    "name", ["signed", "http", "bounces", "urgent", "suppressions", "hooks", "shared", "customers", "reports"]
 )
 def test_scenario_gives_figures(name):
     done = bench(name)

@@ -120,13 +120,13 @@ async def test_a_queue_moves_from_sqlite_whole(start, sink, node_settings, tmp_p
     rows, history = await alone.store.rows_by_id(ids), (await alone.store.read_events()).events
     url, folder = build_settings(node_settings(), tmp_path).store.url, DataFolder(tmp_path / "old")
     with pytest.raises(StoreError, match="another relay"):
-        await copy_to_postgres(folder, url, print)
+        await copy_to_postgres(folder, url, print, lambda record: record)
     await alone.stop()
     with pytest.raises(StoreError, match="would leave behind"):
         await start(data_dir="old")
 
     counts = {}
-    await copy_to_postgres(folder, url, counts.__setitem__)
+    await copy_to_postgres(folder, url, counts.__setitem__, lambda record: record)
     assert (counts["recipients"], counts["large bodies"]) == (3, 1)
     with pytest.raises(StoreError, match="twice"):
         await start(store={}, data_dir="old")

@@ -86,10 +86,6 @@ MISTAKES = [
     ("[http]\ntoken_env = '$TOKEN'", "http.token_env: expected the name of a variable without its $"),
     ("[[rules]]\nsubject = '*'", "rules[0].class: is required"),
     (
-        "[[rules]]\nclass = 'bulk'\nusers = 'nobody'",
-        "rules[0].users: there is no user 'nobody'; none is defined",
-    ),
-    (
         "[[rules]]\nclass = 'bulk'\nheaders = {'List-Id:' = '*'}",
         "rules[0].headers: 'List-Id:' is not a header",
     ),

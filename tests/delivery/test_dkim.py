@@ -6,9 +6,12 @@ import pytest
 from cryptography.hazmat.primitives import serialization as ser
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from relay.config.settings import DkimKey
+from relay.clock import Clock
+from relay.config.settings import DkimKey, Settings
 from relay.core.mime.canonical import body_hash
 from relay.delivery import dkim
+from relay.users.directory import Directory
+from relay.users.keyring import Keyring
 from tests.core.letters import longest_line, stuff
 from tests.programs import require
 
@@ -118,8 +121,8 @@ def test_the_nearest_domain_with_keys_signs(tmp_path):
     path = tmp_path / "s1.pem"
     path.write_bytes(generated("ed25519")[0])
     domains = ["app.test", "app.test", "news.app.test"]
-    keyring = dkim.Keyring(
-        dkim.KeyFile(DkimKey(domain=domain, selector="s1", key=path)) for domain in domains
-    )
+    keys = tuple(DkimKey(domain=domain, selector="s1", key=path) for domain in domains)
+    settings = Settings(hostname="relay.test", dkim=keys)
+    keyring = Keyring(lambda: settings, Clock(), Directory(lambda: settings, store=None))
     asked = ["app.test", "a.b.app.test", "eu.news.app.test", "notapp.test", "test", ""]
-    assert [len(keyring.keys_for(domain)) for domain in asked] == [2, 2, 1, 0, 0, 0]
+    assert [len(keyring.source_for(domain)) for domain in asked] == [2, 2, 1, 0, 0, 0]

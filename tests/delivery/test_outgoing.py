@@ -16,6 +16,8 @@ from relay.core.model import Content, Message, Options, Trait
 from relay.delivery.dkim import generate_key
 from relay.delivery.loading import load
 from relay.delivery.outgoing import Capabilities, Preparer
+from relay.users.directory import Directory
+from relay.users.keyring import Keyring
 from tests.core.letters import leaves, longest_line, parsed, stuff, unstuff
 
 MODERN, EIGHT_BIT, SEVEN_BIT = Capabilities(True, True), Capabilities(True, False), Capabilities(False, False)
@@ -39,7 +41,8 @@ class Bench:
 
     def preparer(self, *keys, **settings):
         given = Settings(hostname="relay.test", dkim=keys, **settings)
-        return Preparer(given, load(given).keyring, self.clock, self.scratch)
+        keyring = Keyring(lambda: given, self.clock, Directory(lambda: given, store=None))
+        return Preparer(keyring.signers, self.clock, self.scratch)
 
     def content(self, head=HEAD, body=b"Hi\r\n", in_file=False):
         body, path = stuff(body), self.folder / "body"
@@ -158,9 +161,9 @@ async def test_signed_mail_gains_our_signature_and_nothing_else(bench):
     assert data.endswith(head + b"\r\n" + GERMAN) and bench.verifies(data)
 
 
-def test_a_bad_route_header_is_refused_at_start(bench):
+def test_a_bad_route_header_is_refused_at_start():
     with pytest.raises(SettingsError, match=r"routes\[0\]: headers: X-Set has a line break"):
-        bench.preparer(routes=(route(name="ses", headers={"X-Set": "a\nb"}),))
+        load(Settings(hostname="relay.test", routes=(route(name="ses", headers={"X-Set": "a\nb"}),)))
 
 
 @pytest.mark.parametrize(

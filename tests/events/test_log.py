@@ -94,9 +94,9 @@ async def test_a_user_sees_only_their_own_mail_and_refusals(queue):
         await queue.happen("refused", user=user, recipient="a@b.test")
     await queue.happen("destination_paused", destination="a.test")
 
-    assert [event.id for event in (await queue.read(user="billing")).events] == ["1", "3"]
+    assert [event.id for event in (await queue.read(users=["billing"])).events] == ["1", "3"]
     assert [event.id for event in (await queue.read(message=own.id)).events] == ["1"]
-    assert not (await queue.read(user="billing", message=other.id)).events
+    assert not (await queue.read(users=["billing"], message=other.id)).events
 
 
 async def test_a_timeline_agrees_with_the_log_and_scans_nothing(queue):

@@ -140,7 +140,9 @@ async def test_lag_is_known_to_a_process_that_does_not_send(receiver, queue):
     await queue.webhooks.stop()
     await queue.accept()
     queue.clock.advance(7)
-    assert await Webhooks(queue.parts.settings, queue.clock, queue.store, queue.feed).lag() == [
+    assert await Webhooks(
+        queue.parts.settings, queue.clock, queue.store, queue.feed, queue.parts.users
+    ).lag() == [
         WebhookLag(f"{receiver.origin}/...", 2, 7, "it answered 500"),
         WebhookLag(f"{receiver.origin}/...#2", 2, 7, "it answered 500"),
     ]

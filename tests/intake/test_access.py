@@ -120,7 +120,7 @@ def test_a_user_who_is_removed_stops_at_once(relay, secure):
     client = secure(relay)
     client.ask(plain())
     relay.reload(users={"app": None})
-    assert client.codes(ENVELOPE, 2) == [250, 550]
+    assert client.codes(ENVELOPE, 2) == [530, 503]
 
 
 @pytest.mark.relay(listeners=[{"auth_without_tls": True, "trusted_networks": ["127.0.0.1"]}])

@@ -35,7 +35,7 @@ def settings():
 
 @pytest.fixture
 def holds(settings):
-    return Holds(lambda: settings, Overrides(), Blocks(Random(0)), Limits())
+    return Holds(lambda: settings, Overrides(), Blocks(Random(0)), Limits(), lambda _: None)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from typing import Any, Final
 import msgspec
 
 from relay.admin.control.wire import Answer, Call, socket_address
+from relay.admin.operations.caller import Caller
 from relay.admin.operations.catalog import AnyOperation
 from relay.admin.operations.decoding import LARGEST_REQUEST, read_request
 from relay.admin.operations.long_poll import seconds_to_wait
@@ -73,17 +74,23 @@ class ControlSocket:
                 raise Problem(
                     HTTPStatus.NOT_FOUND, f"the running relay cannot do {call.operation[:80]}; restart it"
                 )
-            result = await self._call(operation, read_request(call.request, operation.request), reader)
+            request, caller = (
+                read_request(call.request, operation.request),
+                Caller("admin", via=call.via[:100]),
+            )
+            result = await self._call(operation, request, caller, reader)
             return Answer(msgspec.Raw(msgspec.json.encode(result)))
         except Exception as error:
             problem = error if isinstance(error, Problem) else own_fault(error)
             return Answer(failure=problem.failure, status=problem.status)
 
-    async def _call(self, operation: AnyOperation, request: Any, reader: asyncio.StreamReader) -> object:
+    async def _call(
+        self, operation: AnyOperation, request: Any, caller: Caller, reader: asyncio.StreamReader
+    ) -> object:
         """A call that waits ends when its command has gone. Any other is seen through."""
         if not seconds_to_wait(request):
-            return await self._operations.call(operation, request)
-        call = asyncio.create_task(self._operations.call(operation, request))
+            return await self._operations.call(operation, request, caller)
+        call = asyncio.create_task(self._operations.call(operation, request, caller))
         gone = asyncio.create_task(reader.read(1))
         try:
             await asyncio.wait([call, gone], return_when=asyncio.FIRST_COMPLETED)

@@ -16,6 +16,7 @@ _LONGEST_PATH: Final = 103  # Of a socket's address: Linux has room for 107 byte
 class Call(msgspec.Struct):
     operation: str
     request: msgspec.Raw
+    via: str = "command"  # For the audit log.
 
 
 class Answer(msgspec.Struct):

@@ -126,7 +126,7 @@ async def _connections(
     delivery = replace(settings.delivery, timeouts=replace(timeouts, **shorter), mta_sts=False)
     try:
         connector = Connector(
-            replace(settings, delivery=delivery, dkim=()),
+            replace(settings, delivery=delivery),
             _NoPolicies(),
             SavedTokens(settings),
             clock,

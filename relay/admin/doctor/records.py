@@ -1,15 +1,11 @@
 """The records by which receivers judge a sender: SPF, DKIM and DMARC."""
 
-from base64 import b64decode
 from collections.abc import Sequence
-
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import load_der_public_key
 
 from relay.admin.doctor.finding import Check, Finding
 from relay.admin.doctor.spf import BrokenRecord, Evaluation
 from relay.config.settings import DkimKey
-from relay.delivery.dkim import PrivateKey, dns_record, load_key
+from relay.delivery.dkim import PrivateKey, dns_record, load_key, tags_of, why_unverifiable
 from relay.delivery.dns.resolver import Resolver
 
 
@@ -57,40 +53,18 @@ async def dkim(resolver: Resolver, setting: DkimKey) -> Finding:
     try:
         key = load_key(setting.key)
     except ValueError as error:
-        return check.fault(str(error), "Mend the key's file; the relay does not start without it.")
+        return check.fault(str(error), "Mend the key's file; its domain's mail waits until then.")
     return await check.by_dns(_dkim(check, resolver, key))
 
 
 async def _dkim(check: Check, resolver: Resolver, key: PrivateKey) -> Finding:
     fix = f'Publish this as the only TXT record at {check.subject}: "{dns_record(key)}"'
-    records = [tags for tags in map(_tags, await resolver.texts(check.subject)) if "p" in tags]
-    if not records:
-        return check.fault("No key is published, so signatures fail.", fix)
-    if len(records) > 1:  # RFC 6376 §3.6.2.2
-        return check.fault(f"{len(records)} keys are published, and a receiver may take any.", fix)
-    published, wanted = records[0], _tags(dns_record(key))
-    if not published["p"]:
-        return check.fault("The record says that the key is revoked.", fix)
-    if published["p"] != wanted["p"] and not _is_other_form_of(key, published["p"]):
-        return check.fault("The published key is not the one in the file, so signatures fail.", fix)
-    if (
-        published.get("v", "DKIM1") != "DKIM1"
-        or published.get("k", "rsa") != wanted["k"]
-        or "sha256" not in published.get("h", "sha256").split(":")
-    ):
-        return check.fault("The record's v, k or h tag rules out the relay's signatures.", fix)
-    if "y" in published.get("t", "").split(":"):
+    texts = await resolver.texts(check.subject)
+    if fault := why_unverifiable(dns_record(key), texts):
+        return check.fault(fault, fix)
+    if any("y" in tags.get("t", "").split(":") for tags in map(tags_of, texts) if "p" in tags):
         return check.warning("The record has t=y, so receivers treat the mail as unsigned.", fix)
     return check.ok("The published key matches the file.")
-
-
-def _is_other_form_of(key: PrivateKey, published: str) -> bool:
-    """RFC 6376 §3.6.1 names PKCS #1 for RSA keys, though nearly all are published in the X.509 form."""
-    try:
-        same = load_der_public_key(b64decode(published)) == key.public_key()
-    except (ValueError, UnsupportedAlgorithm):
-        return False
-    return same and _tags(dns_record(key))["k"] == "rsa"
 
 
 def unsigned(domain: str) -> Finding:
@@ -109,7 +83,7 @@ async def _dmarc(check: Check, resolver: Resolver) -> Finding:
     labels = check.subject.split(".")
     for start in range(max(1, len(labels) - 1)):  # A parent's record covers its subdomains.
         name = ".".join(["_dmarc", *labels[start:]])
-        records = [tags for tags in map(_tags, await resolver.texts(name)) if _is_dmarc(tags)]
+        records = [tags for tags in map(tags_of, await resolver.texts(name)) if _is_dmarc(tags)]
         if len(records) > 1:  # RFC 7489 §6.6.3
             return check.fault(f"{name} has {len(records)} records, so none counts.", "Keep only one.")
         if records:
@@ -125,10 +99,3 @@ async def _dmarc(check: Check, resolver: Resolver) -> Finding:
 
 def _is_dmarc(tags: dict[str, str]) -> bool:
     return next(iter(tags.items())) == ("v", "DMARC1")
-
-
-def _tags(record: str) -> dict[str, str]:
-    """RFC 6376 §3.2. No value that is read here has white space that matters."""
-    return {
-        name: value for name, _, value in (tag.partition("=") for tag in "".join(record.split()).split(";"))
-    }

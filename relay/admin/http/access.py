@@ -16,6 +16,8 @@ from relay.config.values import MissingSecret, Secret
 from relay.log import log
 from relay.store.database import StoreError
 from relay.store.store import Store
+from relay.users.records import digest_of
+from relay.users.users import Users
 
 
 async def _nobody(_: web.Request) -> None:
@@ -23,8 +25,8 @@ async def _nobody(_: web.Request) -> None:
 
 
 class Access:
-    def __init__(self, settings: Callable[[], Settings], store: Store) -> None:
-        self._settings, self._store = settings, store
+    def __init__(self, settings: Callable[[], Settings], store: Store, users: Users) -> None:
+        self._settings, self._store, self._users = settings, store, users
         self.token_file = store.folder.path / TOKEN_FILE
         self._made = Secret(file=self.token_file)
         self._missing: set[str] = set()
@@ -41,7 +43,10 @@ class Access:
         if self._settings().http.token:
             return
         token = secrets.token_urlsafe(32)
-        if store.ownership.shared:
+        sealer = self._users.keyring.sealer
+        if store.ownership.shared and sealer.is_set:  # Then the database alone must not reveal it.
+            token = token if sealer.fault else sealer.derive(b"admin " + store.secret).hex()
+        elif store.ownership.shared:
             token = json.loads(await store.note_or_set("secret", "admin", json.dumps(token)))
         elif self.token_file.exists() and self.token_file.stat().st_size:
             return
@@ -74,6 +79,8 @@ class Access:
     def by_token(self, token: str) -> Caller | None:
         """A token that two roles share gets the lesser."""
         found, given = None, token.encode(errors="surrogateescape")
+        if name := self._users.directory.holder_of(digest_of(given)):
+            return Caller("user", name)
         for caller, secret in self._secrets():
             try:
                 # Its time depends only on the length of its second argument, which the caller knows.

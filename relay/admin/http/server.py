@@ -35,7 +35,6 @@ from relay.core.units import Endpoint
 from relay.events.metrics import CONTENT_TYPE, Metrics
 from relay.intake.smtp.listeners import bind
 from relay.store.database import StoreError
-from relay.store.store import Store
 
 _MOST_CONNECTIONS: Final = 1000
 _LARGEST_IMPORT: Final = 128_000_000
@@ -81,10 +80,10 @@ class HttpPort:
     """Add further pages with `route`, before `start`."""
 
     def __init__(
-        self, settings: Callable[[], Settings], store: Store, operations: Operations, metrics: Metrics
+        self, settings: Callable[[], Settings], access: Access, operations: Operations, metrics: Metrics
     ) -> None:
         self.operations, self.metrics = operations, metrics
-        self._settings, self.access = settings, Access(settings, store)
+        self._settings, self.access = settings, access
         self.address: Endpoint | None = None
         self._bodies = Bodies()
         self._app = web.Application()
@@ -176,6 +175,7 @@ class HttpPort:
             else:
                 asked = _from_body(operation, body.getvalue(), request)
             body.close()
+            await self.access.caller(request)  # Its token may have been removed meanwhile.
             return await self._call(operation, asked, request, caller)
 
     async def _call(
@@ -183,7 +183,9 @@ class HttpPort:
     ) -> web.Response:
         if seconds_to_wait(asked):
             async with while_connected(request):
-                return json_response(await self.operations.call(operation, asked, caller), operation.status)
+                result = await self.operations.call(operation, asked, caller)
+            await self.access.caller(request)  # Its token may have been removed meanwhile.
+            return json_response(result, operation.status)
         if operation is catalog.SUBMIT and (key := request.headers.get("Idempotency-Key")) is not None:
             asked = msgspec.structs.replace(asked, idempotency_key=key)
         result = await self.operations.call(operation, asked, caller)

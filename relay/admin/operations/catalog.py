@@ -22,6 +22,7 @@ class Operation(Generic[Asked, Given]):
     # Without this, only the admin may call it. With it, so may a user's token, and `Operations.call` then
     # sets the request's `user` to that user. The handler must show and change only what is that user's.
     for_users: bool = False
+    audited: bool = True  # Unless it is a GET. Only what changes no setting and no queued mail is left out.
 
     def __post_init__(self) -> None:
         if self.for_users and "user" not in self.request.__struct_fields__:
@@ -34,7 +35,13 @@ class Operation(Generic[Asked, Given]):
 
 def _change(action: str, summary: str) -> Operation[asks.ChangeQueue, gives.Changed]:
     return Operation(
-        f"queue.{action}", "POST", f"/v1/queue/{action}", asks.ChangeQueue, gives.Changed, summary
+        f"queue.{action}",
+        "POST",
+        f"/v1/queue/{action}",
+        asks.ChangeQueue,
+        gives.Changed,
+        summary,
+        for_users=True,
     )
 
 
@@ -45,7 +52,7 @@ STATUS: Final = Operation(
 )
 SUBMIT: Final = Operation(
     "messages.submit", "POST", "/v1/messages", asks.Submission, gives.Submitted,
-    "Queue a message. The answer comes once it is on disk.", status=202, for_users=True,
+    "Queue a message. The answer comes once it is on disk.", status=202, for_users=True, audited=False,
 )
 SHOW: Final = Operation(
     "messages.show", "GET", "/v1/messages/{queue_id}", asks.ShowMessage, gives.Story,
@@ -61,15 +68,15 @@ REPORT: Final = Operation(
 )
 FEEDBACK: Final = Operation(
     "feedback", "POST", "/v1/feedback", asks.Feedback, gives.Noted,
-    "Record a bounce or complaint that a provider reported.", status=202,
+    "Record a bounce or complaint that a provider reported.", status=202, audited=False,
 )
 QUEUE: Final = Operation(
     "queue.list", "GET", "/v1/queue", asks.ListQueue, gives.Rows,
-    "A row for each recipient; by default, the unfinished.",
+    "A row for each recipient; by default, the unfinished.", for_users=True,
 )
 GROUPS: Final = Operation(
     "queue.groups", "GET", "/v1/queue/groups", asks.GroupQueue, gives.Groups,
-    "Count recipients by reply, domain, client, sender and so on.",
+    "Count recipients by reply, domain, client, sender and so on.", for_users=True,
 )
 CHANGES: Final = {
     "retry": _change("retry", "Try queued mail now."),
@@ -120,7 +127,7 @@ RESUME_SOURCE: Final = Operation(
 )
 SUPPRESSIONS: Final = Operation(
     "suppressions.list", "GET", "/v1/suppressions", asks.ListSuppressions, gives.Suppressions,
-    "The entries in force, by address.",
+    "The entries in force, by address.", for_users=True,
 )
 SUPPRESS: Final = Operation(
     "suppressions.add", "POST", "/v1/suppressions", asks.AddSuppressions, gives.Count,
@@ -133,6 +140,78 @@ UNSUPPRESS: Final = Operation(
 IMPORT: Final = Operation(
     "suppressions.import", "POST", "/v1/suppressions/import", asks.ImportSuppressions, gives.Imported,
     "List the addresses in a CSV file, and report each line that cannot be used.",
+)
+USERS: Final = Operation(
+    "users.list", "GET", "/v1/users", asks.ListUsers, gives.Users,
+    "The stored users and those of the settings file, by name.",
+)
+USER: Final = Operation(
+    "users.show", "GET", "/v1/users/{name}", asks.ShowUser, gives.User,
+    "One user, with its quotas and the ids of its tokens.", for_users=True,
+)
+PUT_USER: Final = Operation(
+    "users.put", "PUT", "/v1/users/{name}", asks.PutUser, gives.User,
+    "Make a user, or replace its settings.",
+)
+REMOVE_USER: Final = Operation(
+    "users.remove", "DELETE", "/v1/users/{name}", asks.NameUser, gives.UserRemoved,
+    "Remove a user with its tokens, domains and keys, and cancel its waiting mail.",
+)
+SUSPEND_USER: Final = Operation(
+    "users.suspend", "POST", "/v1/users/{name}/suspend", asks.SuspendUser, gives.User,
+    "Refuse a user's new mail, and keep its waiting mail where it is.",
+)
+RESUME_USER: Final = Operation(
+    "users.resume", "POST", "/v1/users/{name}/resume", asks.NameUser, gives.User,
+    "End a user's suspension.",
+)
+ADD_TOKEN: Final = Operation(
+    "users.tokens.add", "POST", "/v1/users/{name}/tokens", asks.AddToken, gives.NewToken,
+    "Give a user one more token.",
+)
+REMOVE_TOKEN: Final = Operation(
+    "users.tokens.remove", "DELETE", "/v1/users/{name}/tokens/{id}", asks.RemoveToken, gives.User,
+    "End a token, on open connections too.",
+)
+PUT_WEBHOOK: Final = Operation(
+    "users.webhook.put", "PUT", "/v1/users/{name}/webhook", asks.PutWebhook, gives.NewWebhook,
+    "Send a user its own events.",
+)
+REMOVE_WEBHOOK: Final = Operation(
+    "users.webhook.remove", "DELETE", "/v1/users/{name}/webhook", asks.NameUser, gives.User,
+    "Stop sending a user its events.",
+)
+DOMAINS: Final = Operation(
+    "domains.list", "GET", "/v1/domains", asks.ListDomains, gives.Domains,
+    "The registered domains, by name.", for_users=True,
+)
+DOMAIN: Final = Operation(
+    "domains.show", "GET", "/v1/domains/{domain}", asks.NameDomain, gives.Domain,
+    "One domain, with the DNS records to publish.", for_users=True,
+)
+PUT_DOMAIN: Final = Operation(
+    "domains.put", "PUT", "/v1/domains/{domain}", asks.PutDomain, gives.Domain,
+    "Register a domain and make its DKIM key, or change its return path.",
+)
+REMOVE_DOMAIN: Final = Operation(
+    "domains.remove", "DELETE", "/v1/domains/{domain}", asks.NameDomain, gives.DomainRemoved,
+    "Remove a domain and its keys.",
+)
+VERIFY_DOMAIN: Final = Operation(
+    "domains.verify", "POST", "/v1/domains/{domain}/verify", asks.NameDomain, gives.Domain,
+    "Check a domain's DNS now.", for_users=True, audited=False,
+)
+ROTATE_KEY: Final = Operation(
+    "domains.rotate", "POST", "/v1/domains/{domain}/rotate", asks.NameDomain, gives.Domain,
+    "Make a new key. The old one signs until the new one is published.",
+)
+REKEY: Final = Operation(
+    "store.rekey", "POST", "/v1/store/rekey", asks.Rekey, gives.Rekeyed,
+    "Encrypt with store.key what an earlier key encrypted.",
+)
+AUDIT: Final = Operation(
+    "audit", "GET", "/v1/audit", asks.ListAudit, gives.Audit,
+    "Who changed what, newest first.",
 )
 CAPTURED: Final = Operation(
     "captured", "GET", "/v1/captured", asks.ListCaptured, gives.Captured,
@@ -156,7 +235,7 @@ DEV_RESET: Final = Operation(
 )
 DEV_CLOCK: Final = Operation(
     "dev.clock", "POST", "/v1/dev/clock", asks.MoveClock, gives.Now,
-    "Move time forward, playing each retry, notice and expiry on the way.",
+    "Move time forward, playing each retry, notice and expiry on the way.", audited=False,
 )
 # fmt: on
 

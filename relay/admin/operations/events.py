@@ -36,7 +36,7 @@ class EventOperations:
                     after=after,
                     limit=request.limit,
                     types=request.type,
-                    user=request.user,
+                    users=() if request.user is None else [request.user],
                     message=message,
                 )
                 after = page.cursor

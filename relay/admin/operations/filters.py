@@ -31,7 +31,7 @@ async def search_for(given: Filter, states: Iterable[State], overview: Overview,
     if given.cause or given.reply:
         down_lanes = tuple(
             lane
-            for lane, error in (await overview.last_errors()).items()
+            for lane, error in (await overview.last_errors(given.user)).items()
             if given.cause in (None, error.cause) and (given.reply or "").lower() in error.reply.lower()
         )
 

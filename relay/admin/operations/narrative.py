@@ -41,6 +41,8 @@ def kind_of(why: Why, block: Block | None) -> Literal["paused", "down", "limited
 
 
 def kind_of_wait(wait: Wait) -> WaitsFor:
+    if wait.hindrance:
+        return wait.hindrance.kind
     return "route" if wait.why is Why.FORBIDDEN else kind_of(wait.why, wait.block)
 
 
@@ -119,6 +121,8 @@ def _waiting(row: Recipient, outlook: Outlook, present: Present) -> str:
 
 
 def _held_back(wait: Wait, present: Present) -> str:
+    if wait.hindrance:
+        return wait.hindrance.why
     key, block = wait.key, wait.block
     where = "all destinations" if key.destination == "*" else key.destination
     if wait.why is Why.WARMING:

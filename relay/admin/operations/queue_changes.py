@@ -6,6 +6,7 @@ from typing import Final, Literal
 from msgspec.structs import replace
 
 from relay.admin.operations import filters
+from relay.admin.operations.caller import ADMIN, Caller
 from relay.admin.operations.narrative import waits_for
 from relay.admin.operations.outlooks import Outlooks
 from relay.admin.operations.problems import invalid
@@ -28,7 +29,7 @@ _FOUND_AT_ONCE: Final = 5000
 _READ_AT_ONCE: Final = 1000
 _CHANGED_AT_ONCE: Final = 250
 _GROUPS_SHOWN: Final = 8
-_OUTLAST_A_RETRY: Final = ("scheduled", "paused", "limited", "route", "suppressed")
+_OUTLAST_A_RETRY: Final = ("scheduled", "paused", "limited", "route", "user", "domain", "key", "suppressed")
 # An action also applies to mail that an earlier, pending action is about to bring into its state.
 _FOLLOWS: Final = {"retry": model.Action.RELEASE, "hold": model.Action.RELEASE, "release": model.Action.HOLD}
 
@@ -46,7 +47,9 @@ class QueueChanges:
         self._clock, self._store, self._scheduler, self._resends = clock, store, scheduler, resends
         self._views, self._outlooks = views, outlooks
 
-    async def change(self, action: Action, request: ChangeQueue) -> Changed:
+    async def change(self, action: Action, request: ChangeQueue, caller: Caller = ADMIN) -> Changed:
+        if filters.is_empty(replace(request, user=None) if caller.user else request) and not request.all:
+            raise invalid(f"give a queue id or a filter; to {action} everything, say `all`")
         store, wanted = self._store, await self._search(action, request)
         done = Changed()
         if wanted.messages and not request.cursor:
@@ -59,7 +62,7 @@ class QueueChanges:
         at_once = min(request.limit or _FOUND_AT_ONCE, _FOUND_AT_ONCE)
         while ids := await store.find_ids(wanted, at_once):
             done.matched += len(ids)
-            await self._apply(action, ids, wanted, done)
+            await self._apply(action, ids, wanted, done, by_user=bool(caller.user))
             wanted = replace(wanted, after=ids[-1])
             if len(ids) < at_once:
                 break
@@ -70,8 +73,6 @@ class QueueChanges:
         return done
 
     async def _search(self, action: Action, request: ChangeQueue) -> search.Search:
-        if filters.is_empty(request) and not request.all:
-            raise invalid(f"give a queue id or a filter; to {action} everything, say `all`")
         states = _applies_to(action).intersection(request.state or State)
         if not states:
             raise invalid(f"state: {_only_for(action)}")
@@ -101,7 +102,7 @@ class QueueChanges:
         skipped = []
         for number in wanted.messages:
             rows = await self._store.rows_of_message(number)
-            if not rows:
+            if not rows or wanted.user not in (None, rows[0].message.user):
                 raise unknown_message(queue_id(number))
             if any(row.state in _applies_to(action) for row in rows):
                 continue
@@ -115,14 +116,20 @@ class QueueChanges:
                 ]
         return skipped
 
-    async def _apply(self, action: Action, ids: Sequence[int], wanted: search.Search, done: Changed) -> None:
+    async def _apply(
+        self, action: Action, ids: Sequence[int], wanted: search.Search, done: Changed, *, by_user: bool
+    ) -> None:
         if action == "resend":
-            await self._resends.resend(ids, done, again=not wanted.not_resent, up_to=wanted.up_to)
+            await self._resends.resend(
+                ids, done, again=not wanted.not_resent, up_to=wanted.up_to, by_user=by_user
+            )
             return
         if action in ("retry", "release"):
             await self._count_still_waiting(ids, done.still_waiting)
+        # A destination's back-off protects everyone's mail, so only an operator's retry cuts it short.
+        asked = model.Action.WAKE if by_user and action == "retry" else model.Action(action)
         for start in range(0, len(ids), _CHANGED_AT_ONCE):
-            acted = await self._scheduler.act(model.Action(action), ids[start : start + _CHANGED_AT_ONCE])
+            acted = await self._scheduler.act(asked, ids[start : start + _CHANGED_AT_ONCE])
             done.changed += acted.changed
             done.in_flight += acted.in_flight
             done.pending += acted.pending

@@ -23,6 +23,7 @@ from relay.core.keys import LaneKey
 from relay.core.model import UNFINISHED, Message, Outcome, Recipient, State
 from relay.core.units import format_time
 from relay.scheduler.overview import Overview
+from relay.scheduler.waits import last_outcome_for
 from relay.store import search
 from relay.store.store import Store
 
@@ -46,7 +47,9 @@ class QueueViews:
     async def rows(self, request: ListQueue) -> Rows:
         store, wanted = self._store, await self._search(request)
         page, cursor = await self._page(wanted, request)
-        shown = [_shown(Row, *pair) for pair in zip(page, await self._outlooks.of(page), strict=True)]
+        shown = [
+            _shown(Row, *pair, request.user) for pair in zip(page, await self._outlooks.of(page), strict=True)
+        ]
         found = Rows(shown, cursor, format_time(self._clock.now()))
         if request.total:
             found.total = await store.count(wanted) if cursor or request.cursor else len(page)
@@ -74,7 +77,7 @@ class QueueViews:
 
     async def grouped(self, wanted: search.Search, by: GroupBy, limit: int) -> Groups:
         counts = Counter[str]()
-        errors = await self._overview.last_errors() if by in ("cause", "reply") else {}
+        errors = await self._overview.last_errors(wanted.user) if by in ("cause", "reply") else {}
         if by == "why" and not wanted.waits:
             wanted = replace(wanted, waits=await filters.lane_waits(self._overview, self._clock.now()))
         after: int | None = wanted.after
@@ -91,7 +94,7 @@ class QueueViews:
         present = Present(self._clock.now(), zone_named(request.zone) if request.zone else None)
         recipients = []
         for row, outlook in zip(rows, await self._outlooks.of(rows), strict=True):
-            recipients.append(shown := _shown(ExplainedRow, row, outlook))
+            recipients.append(shown := _shown(ExplainedRow, row, outlook, request.user))
             shown.explanation = narrate(row, outlook, present)
         return Story(
             **_facts_of(rows[0].message),
@@ -126,7 +129,7 @@ def _facts_of(message: Message) -> dict[str, Any]:
     }
 
 
-def _shown(kind: type[R], row: Recipient, outlook: Outlook) -> R:
+def _shown(kind: type[R], row: Recipient, outlook: Outlook, user: str | None) -> R:
     shown = kind(
         **_facts_of(row.message),
         recipient=row.address,
@@ -146,7 +149,7 @@ def _shown(kind: type[R], row: Recipient, outlook: Outlook) -> R:
         feedback=kinds_of(outlook.later),
     )
     if (wait := outlook.standing.wait) and (block := wait.block) and block.closed and not row.cause:
-        last = block.last
+        last = last_outcome_for(user, block)
         shown.cause, shown.status, shown.host, shown.reply = (
             last.cause or "",
             last.status,

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from relay.admin.operations.audit import AuditLog
 from relay.admin.operations.caller import ADMIN, Caller
 from relay.admin.operations.catalog import AnyOperation, Asked, Given, Operation
 from relay.admin.operations.long_poll import LongPolls
@@ -18,8 +19,8 @@ from relay.store.database import StoreError
 class Operations:
     """`await operations.call(catalog.QUEUE, ListQueue(domain="example.net"))`"""
 
-    def __init__(self, polls: LongPolls, health: Callable[[], Awaitable[Health]]) -> None:
-        self.polls, self.health = polls, health
+    def __init__(self, polls: LongPolls, health: Callable[[], Awaitable[Health]], audit: AuditLog) -> None:
+        self.polls, self.health, self._audit = polls, health, audit
         self.offered: dict[AnyOperation, Callable[..., Awaitable[Any]]] = {}
         self._told_of_caller: set[AnyOperation] = set()
 
@@ -35,10 +36,19 @@ class Operations:
         if caller.role == "user":
             request = replace(request, user=caller.user)
         more = {"caller": caller} if operation in self._told_of_caller else {}
+        entry, status = self._audit.begin(operation, request, caller), HTTPStatus.INTERNAL_SERVER_ERROR.value
         try:
             result: Given = await self.offered[operation](request, **more)
+            status = operation.status
         except StoreError as error:
-            raise Problem(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+            raise Problem(status, str(error)) from None
+        except Problem as problem:
+            status = problem.status
+            raise
+        finally:
+            if entry:
+                self._audit.end(entry, status)
         return result
 
 

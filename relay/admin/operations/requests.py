@@ -17,6 +17,7 @@ class Form(Enum):
     BASE64 = auto()  # Likewise.
     MAILBOXES = auto()  # As one string, they have commas between them.
     HEADERS = auto()
+    SECRET = auto()  # It is kept out of the audit log.
 
 
 def about(text: str) -> Meta:
@@ -46,7 +47,8 @@ Lasting = Annotated[
 AsUser = Annotated[str | None, about("Only this user's mail. A user's token implies it.")]
 Order = Literal["oldest", "newest", "finished"]
 Heard = Literal["bounced", "complained", "unsubscribed", "confirmed"]
-WHYS: Final = ("held", "scheduled", "paused", "limited", "slowed", "route", "turn")
+WHYS: Final = ("held", "scheduled", "paused", "limited", "slowed", "route", "user", "domain", "key", "turn")
+Owner = Annotated[str | None, about("Only if it is this user's. A user's token implies it.")]
 GroupBy = Literal["reply", "domain", "client", "sender", "cause", "class", "state", "tag", "user", "why"]
 ReportBy = Literal["hour", "day", "user", "sender_domain", "class", "tag", "site", "source", "cause"]
 MOST_REPORT_ROWS: Final = 100_000
@@ -82,7 +84,7 @@ class Filter(Request, frozen=True, kw_only=True):
     subject: Annotated[SomeText | None, about("Text in the subject.")] = None
     tag: Annotated[str | None, about("The X-Relay-Tag.")] = None
     client: Annotated[str | None, about("The IP address that submitted it; * is wild.")] = None
-    user: Annotated[str | None, about("The login that submitted it.")] = None
+    user: Annotated[str | None, about("The login that submitted it. A user's token implies it.")] = None
     older_than: Annotated[
         str | None, about("Accepted longer ago than this, like 2h, or before this date.")
     ] = None
@@ -194,6 +196,9 @@ class ResumeSource(_Ending, frozen=True, kw_only=True):
 
 class ListSuppressions(Request, frozen=True, kw_only=True):
     search: Annotated[Sought, about("Text in the address.")] = ""
+    user: Annotated[
+        str | None, about("Only the opt-outs from this user's own domains. Its token implies it.")
+    ] = None
     limit: PageSize = 100
     cursor: Cursor = ""
 
@@ -224,6 +229,93 @@ class RemoveSuppression(Request, frozen=True, kw_only=True):
 class ImportSuppressions(Request, frozen=True, kw_only=True):
     csv: Annotated[LongText, Form.TEXT, about("The file's text.")]
     reason: Annotated[Listing | None, about("For lines that do not give their own. Default: manual.")] = None
+
+
+# Users and domains.
+
+
+class ListUsers(Request, frozen=True, kw_only=True):
+    search: Annotated[str, about("Text in the name.")] = ""
+    suspended: Annotated[bool, about("Only those that are suspended.")] = False
+    limit: PageSize = 100
+    cursor: Cursor = ""
+
+
+class NameUser(Request, frozen=True, kw_only=True):
+    name: str
+
+
+class ShowUser(NameUser, frozen=True, kw_only=True):
+    user: Annotated[str | None, about("A user's token implies it, and shows only that user.")] = None
+
+
+class PutUser(NameUser, frozen=True, kw_only=True):
+    """These replace all the user's settings."""
+
+    sender_domains: Annotated[
+        tuple[str, ...],
+        Meta(max_length=1000),
+        about("Patterns for domains to send as, beside its registered ones."),
+    ] = ()
+    mail_class: Annotated[str | None, about("The class of its mail.")] = field(default=None, name="class")
+    classes: Annotated[
+        tuple[str, ...], Meta(max_length=100), about("Those that it may have. Default: any.")
+    ] = ()
+    rate: Annotated[
+        tuple[str, ...], Meta(max_length=10), about('Like "1000/h", which counts recipients.')
+    ] = ()
+    suspend_at: Annotated[dict[str, float] | None, about("Shares of `bounces` and of `complaints`.")] = None
+
+
+class SuspendUser(NameUser, frozen=True, kw_only=True):
+    reason: Annotated[str, Meta(max_length=300), about("The user can see it.")] = ""
+
+
+class AddToken(NameUser, frozen=True, kw_only=True):
+    label: Annotated[str, Meta(max_length=100), about("What it is for.")] = ""
+
+
+class RemoveToken(NameUser, frozen=True, kw_only=True):
+    id: str
+
+
+class PutWebhook(NameUser, frozen=True, kw_only=True):
+    url: Annotated[str, Meta(max_length=2000)]
+    secret: Annotated[
+        str, Meta(max_length=200), Form.SECRET, about("Default: the one it has, or a new one.")
+    ] = ""
+    events: Annotated[tuple[EventType, ...], Meta(max_length=100), about("Default: all.")] = ()
+
+
+class ListDomains(Request, frozen=True, kw_only=True):
+    search: Annotated[str, about("Text in the name.")] = ""
+    user: Owner = None
+    unverified: Annotated[bool, about("Only those whose key is not published.")] = False
+    limit: PageSize = 100
+    cursor: Cursor = ""
+
+
+class NameDomain(Request, frozen=True, kw_only=True):
+    domain: str
+    user: Owner = None
+
+
+class PutDomain(Request, frozen=True, kw_only=True):
+    """What is left out stays as it is."""
+
+    domain: str
+    user: Annotated[str | None, about("Whose it is. Default: the operator's own.")] = None
+    return_path: Annotated[str | None, about("A subdomain for its return paths; empty for none.")] = None
+
+
+class Rekey(Request, frozen=True, kw_only=True):
+    old_key: Annotated[str, Meta(pattern=r"[^\r\n]"), Form.SECRET, about("What store.key was before.")]
+
+
+class ListAudit(Request, frozen=True, kw_only=True):
+    search: Annotated[str, about("Text anywhere in the entry.")] = ""
+    limit: PageSize = 100
+    cursor: Cursor = ""
 
 
 # Events and mail.

@@ -15,8 +15,10 @@ from relay.core.address import domain_of
 from relay.core.ids import queue_id
 from relay.core.keys import LaneKey
 from relay.core.model import Recipient, State
+from relay.core.refused import Refused
 from relay.core.suppression.rules import first_stop, why_suppressed
 from relay.intake.admission import Admission
+from relay.intake.envelope import Client
 from relay.log import log
 from relay.queue.arrivals import Addressee, Arrivals
 from relay.queue.suppressions import Suppressions
@@ -41,8 +43,13 @@ class Resends:
         self._clock, self._store, self._arrivals, self._suppressions = clock, store, arrivals, suppressions
         self._admission, self._scheduler = admission, scheduler
 
-    async def resend(self, ids: Sequence[int], done: Changed, *, again: bool, up_to: int) -> None:
-        """With `again`, rows that have a copy are resent too, unless a copy is newer than the id `up_to`."""
+    async def resend(
+        self, ids: Sequence[int], done: Changed, *, again: bool, up_to: int, by_user: bool
+    ) -> None:
+        """With `again`, rows that have a copy are resent too, unless a copy is newer than the id `up_to`.
+
+        What a user resends must pass the checks of its new mail.
+        """
         rows = {}
         for row in await self._store.rows_by_id(ids):
             if row.resent_as and not (again and row.resent_as <= up_to):
@@ -54,7 +61,9 @@ class Resends:
         ]
         for start in range(0, len(messages), _AT_ONCE):
             self._check_room(done)
-            await asyncio.gather(*(self._resend(own, done) for own in messages[start : start + _AT_ONCE]))
+            await asyncio.gather(
+                *(self._resend(own, done, by_user) for own in messages[start : start + _AT_ONCE])
+            )
 
     async def _latest(self, row: Recipient, done: Changed) -> Recipient | None:
         """A row and its failed copies count once, so the last of them stands for all."""
@@ -79,14 +88,17 @@ class Resends:
                 HTTPStatus.SERVICE_UNAVAILABLE, f"the relay is {why}, and takes no new mail{so_far}"
             )
 
-    async def _resend(self, failed: list[Recipient], done: Changed) -> None:
-        store, old = self._store, failed[0].message
+    async def _resend(self, failed: list[Recipient], done: Changed, by_user: bool) -> None:
+        permissions, store, old = self._admission.permissions, self._store, failed[0].message
         rows = await self._unsuppressed(failed, done)
         if not rows:
             return
         try:
+            if by_user:
+                permissions.check(Client("", True, old.user), old.sender, old.mail_class)
+            charge = permissions.count_message(old.user) if by_user else None
             content = await store.files.copy(await store.content(old.id))
-        except (StoreError, OSError) as error:
+        except (StoreError, OSError, Refused) as error:
             done.skipped += [_skipped(row, str(error)) for row in rows]
             return
         lifetime = old.expires - max(old.created, old.options.send_at)
@@ -98,13 +110,19 @@ class Resends:
         addressees = [Addressee(row.address, row.notify, row.orcpt, row.alias) for row in rows]
         arrival = self._arrivals.arrival(new, content, addressees, LaneKey.parse(rows[0].lane).author)
         try:
-            await self._scheduler.accept(change := Change([arrival], copy_of=rows))
+            await self._scheduler.accept(change := Change([arrival], copy_of=rows, charge=charge))
+            if charge:
+                permissions.check_charge(old.user, charge)
         except StoreError:
             store.files.discard(content)
             raise
+        except Refused as refusal:
+            store.files.discard(content)
+            done.skipped += [_skipped(row, refusal.text) for row in rows]
+            return
         if change.duplicate_of:  # Another request was quicker, though perhaps only for some of the rows.
             store.files.discard(content)
-            await self.resend([row.id for row in rows], done, again=False, up_to=0)
+            await self.resend([row.id for row in rows], done, again=False, up_to=0, by_user=by_user)
             return
         log.info("resent", queue_id=queue_id(new.id), original=queue_id(old.id), recipients=len(rows))
         done.changed += len(rows)

@@ -8,7 +8,19 @@ from relay.core.model import NEVER, State
 from relay.core.units import format_time
 from relay.store.events import Event
 
-WaitsFor = Literal["sending", "paused", "down", "limited", "slowed", "connection", "route", "suppressed"]
+WaitsFor = Literal[
+    "sending",
+    "paused",
+    "down",
+    "limited",
+    "slowed",
+    "connection",
+    "route",
+    "user",
+    "domain",
+    "key",
+    "suppressed",
+]
 
 
 def time_or_none(when: float) -> str | None:
@@ -321,6 +333,15 @@ class RefusedClient(Struct):
     last: str
 
 
+class HeldSender(Struct):
+    """A suspended user, or a domain whose mail waits for its DNS record or its key."""
+
+    kind: Literal["user", "domain", "key"]
+    name: str
+    why: str
+    queued: int
+
+
 class Status(Struct, kw_only=True):
     """`destinations` are the first few of the `troubled` ones. `only_to` is null while it is off.
 
@@ -338,6 +359,8 @@ class Status(Struct, kw_only=True):
     problems: list[str]
     only_to: list[str] | None
     turned_away: list[RefusedClient]
+    held_senders: list[HeldSender]
+    key_faults: list[str]
     queued: int
     held: int
     oldest: str | None
@@ -395,6 +418,138 @@ class Imported(Struct):
     bad_lines: list[BadLine]  # The API gives the first 10,000.
     left_out: int = 0  # How many there were in all.
     already_listed: int = 0  # Lines that repeat an entry, or an earlier line. They are not in `imported`.
+
+
+# Users and domains.
+
+
+class Token(Struct):
+    id: str
+    label: str
+    created: str
+
+
+class NewToken(Struct):
+    """The token is shown only this once. It is a bearer token and an SMTP password."""
+
+    id: str
+    token: str
+
+
+class Suspension(Struct):
+    since: str
+    reason: str
+
+
+class Webhook(Struct):
+    """`url` is without its login, path and query. `error` is why the last POST failed."""
+
+    url: str
+    events: list[str]
+    error: str
+
+
+class NewWebhook(Struct):
+    """`secret` is null if the webhook keeps the one that it had."""
+
+    url: str
+    events: list[str]
+    secret: str | None
+
+
+class User(Struct, kw_only=True):
+    """`sender_domains` is null for a user in the settings file that may send as any domain."""
+
+    name: str
+    in_file: bool
+    created: str | None
+    domains: list[str]
+    sender_domains: list[str] | None
+    mail_class: str | None = field(name="class")
+    classes: list[str]
+    rate: list[str]
+    quotas: list[Quota]
+    suspend_at: dict[str, float] | None
+    suspended: bool
+    suspension: Suspension | None
+    tokens: list[Token]
+    webhook: Webhook | None
+
+
+class Users(Struct):
+    users: list[User]
+    total: int
+    cursor: str | None
+
+
+class UserRemoved(Struct):
+    """`cancelled` counts the recipients that were still waiting."""
+
+    name: str
+    domains: list[str]
+    cancelled: int
+
+
+class DnsRecord(Struct):
+    """`needed_until` is set for a replaced key. Only the answer to `verify` has a `problem`."""
+
+    name: str
+    type: Literal["TXT", "CNAME"]
+    value: str
+    purpose: Literal["dkim", "spf", "dmarc", "return_path"]
+    published: bool
+    needed_until: str | None
+    problem: str
+
+
+class Domain(Struct, kw_only=True):
+    """While it is `rotating`, a new key awaits its record. `key_error` is why its key cannot be used."""
+
+    domain: str
+    user: str | None
+    verified: bool
+    rotating: bool
+    key_error: str
+    return_path: str | None
+    created: str
+    records: list[DnsRecord]
+
+
+class Domains(Struct):
+    domains: list[Domain]
+    total: int
+    cursor: str | None
+
+
+class DomainRemoved(Struct):
+    domain: str
+
+
+class Rekeyed(Struct):
+    """Counts of domains and webhooks. Those that are `unreadable` were encrypted with yet another key."""
+
+    changed: int
+    unreadable: int
+
+
+class AuditEntry(Struct, kw_only=True):
+    """`by` is "admin" or "user NAME". `status` is HTTP's, and null if the operation has not ended."""
+
+    id: str
+    time: str
+    by: str
+    via: str
+    client: str
+    operation: str
+    request: dict[str, Any]
+    status: int | None = None
+
+
+class Audit(Struct):
+    """Newest first."""
+
+    entries: list[AuditEntry]
+    cursor: str | None
 
 
 # Events and mail.

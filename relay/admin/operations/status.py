@@ -12,6 +12,7 @@ from relay.admin.operations.requests import Drain, ListDestinations, Nothing
 from relay.admin.operations.results import (
     Draining,
     Health,
+    HeldSender,
     Recent,
     RefusedClient,
     Status,
@@ -27,6 +28,7 @@ from relay.intake.admission import Admission
 from relay.log import log
 from relay.scheduler.overview import Overview
 from relay.store.store import Store
+from relay.users.users import Users, hindrance_of
 
 _RECENT: Final = 3600.0
 _TROUBLED_SHOWN: Final = 10
@@ -54,10 +56,12 @@ class StatusOperations:
         destinations: DestinationOperations,
         sources: SourceOperations,
         webhooks: Webhooks,
+        users: Users,
         polls: LongPolls,
         presence: Callable[[], Presence] | None,
     ) -> None:
         self._admission, self._overview, self._destinations = admission, overview, destinations
+        self._users = users
         self._webhooks, self._polls, self._presence = webhooks, polls, presence
         self._settings, self._clock, self._store, self._sources = settings, clock, store, sources
 
@@ -88,6 +92,8 @@ class StatusOperations:
                 RefusedClient(one.ground, one.who, one.times, format_time(one.last))
                 for one in self._admission.turned_away.busiest(now - _RECENT, _CLIENTS_SHOWN)
             ],
+            held_senders=await self._held_senders(),
+            key_faults=self._users.key_faults(),
             queued=max(0, load.waiting - held),
             held=held,
             oldest=time_or_none(oldest or 0),
@@ -108,6 +114,14 @@ class StatusOperations:
                 for lag in await self._webhooks.lag()
             ],
         )
+
+    async def _held_senders(self) -> list[HeldSender]:
+        """Those with the most mail waiting. A suspended user is worth showing even if it has none."""
+        if not self._users.may_hinder:
+            return []
+        counts = await self._overview.hindered()
+        counts.update(dict.fromkeys(map(hindrance_of, self._users.directory.suspensions.values()), 0))
+        return [HeldSender(*one, queued) for one, queued in counts.most_common(_TROUBLED_SHOWN)]
 
     async def health(self) -> Health:
         """Anyone may ask, so the answer names no path."""

@@ -16,10 +16,12 @@ from relay.core.ids import queue_id
 from relay.core.mime.compose import Attachment, compose, least_size, mailbox
 from relay.core.model import Content
 from relay.core.refused import Refused
-from relay.intake.admission import Admission, ForeignAuthor, KeyReused
+from relay.intake.admission import Admission, KeyReused
 from relay.intake.draft import too_large
 from relay.intake.envelope import Client, Envelope
+from relay.intake.permissions import NotAllowed
 from relay.store.files import remove
+from relay.users.directory import Directory
 
 LARGE: Final = 256 * 1024  # More than this is decoded or composed off the event loop.
 _HEADER_WEIGHT: Final = 20  # A character of a header takes about as long to encode as so many of a body.
@@ -40,17 +42,17 @@ _PARTS: Final = ("reply_to", "subject", "text", "html", "headers", "attachments"
 _parts_of: Final = attrgetter(*_PARTS)
 
 
-async def submit(admission: Admission, request: Submission, caller: Caller = ADMIN) -> Submitted:
+async def submit(
+    admission: Admission, directory: Directory, request: Submission, caller: Caller = ADMIN
+) -> Submitted:
     settings = admission.settings()
-    if request.user is not None and request.user not in settings.users:
+    if request.user is not None and not directory.user(request.user):
         raise invalid(f"user: there is no user {request.user[:40]!r}")
     sender, recipients = _addresses(request, settings.limits.recipients)
     try:
         envelope = admission.begin(Client(caller.address, True, request.user or ""), sender)
     except Refused as refusal:
-        raise Problem(
-            HTTPStatus.FORBIDDEN if refusal.status == "5.7.1" else _status(refusal), refusal.text
-        ) from None
+        raise Problem(_status(refusal), refusal.text) from None
     if _is_large(request):
         pieces = await asyncio.to_thread(_message, request, settings.limits)
     else:
@@ -97,7 +99,7 @@ async def _add_recipients(
 
 
 def _status(refusal: Refused) -> HTTPStatus:
-    if isinstance(refusal, KeyReused | ForeignAuthor):
+    if isinstance(refusal, KeyReused | NotAllowed):
         return HTTPStatus.CONFLICT if isinstance(refusal, KeyReused) else HTTPStatus.FORBIDDEN
     usual = HTTPStatus.SERVICE_UNAVAILABLE if refusal.is_temporary else HTTPStatus.UNPROCESSABLE_ENTITY
     return _STATUSES.get(refusal.status, usual)

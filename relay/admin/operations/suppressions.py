@@ -28,19 +28,29 @@ from relay.core.suppression.rules import Suppressed, parse_listed
 from relay.core.units import format_time, parse_time
 from relay.log import log
 from relay.store.store import Store
+from relay.users.directory import Directory
 
 _MOST_BAD_LINES: Final = 10_000
 
 
 class SuppressionOperations:
-    def __init__(self, settings: Callable[[], Settings], clock: Clock, store: Store) -> None:
-        self._settings, self._clock, self._store = settings, clock, store
+    def __init__(
+        self, settings: Callable[[], Settings], clock: Clock, store: Store, directory: Directory
+    ) -> None:
+        self._settings, self._clock, self._store, self._directory = settings, clock, store, directory
 
     async def list(self, request: ListSuppressions) -> Suppressions:
         after = parsed(_read_cursor, request.cursor, "cursor") if request.cursor else ()
         now = self._clock.now()
+        own = None
+        if (user := request.user) is not None:
+            own = [
+                one
+                for one in await self._store.suppressed_senders()
+                if self._directory.is_alone_in(user, one)
+            ]
         found = await self._store.suppressions_page(
-            now, after, request.limit + 1, without_name(request.search)
+            now, after, request.limit + 1, without_name(request.search), own
         )
         page = [
             Suppression(

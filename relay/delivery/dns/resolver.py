@@ -128,6 +128,10 @@ class Resolver:
         found = await self._look_up(name, TLSA, fresh)
         return found.values if found.secure else ()
 
+    async def aliases(self, name: str) -> tuple[str, ...]:
+        """What the name's own CNAME points to."""
+        return (await self._look_up(name, CNAME, False)).values
+
     async def is_secure_alias(self, name: str, *, fresh: bool = False) -> bool:
         """Whether the name's own CNAME is secure, whatever lies beyond it."""
         found = await self._look_up(name, CNAME, fresh)

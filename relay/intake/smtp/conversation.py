@@ -12,7 +12,7 @@ from relay.core.refused import Refused
 from relay.intake.admission import Admission
 from relay.intake.draft import Draft, too_large
 from relay.intake.envelope import Client, Envelope
-from relay.intake.logins import Logins
+from relay.intake.logins import Login, Logins
 from relay.intake.smtp.channel import Channel
 from relay.log import log
 
@@ -43,7 +43,7 @@ class Conversation(Channel):
         self.secured = listener.settings.tls == "implicit"
         self._name = ""
         self._extended = False
-        self._user: str | None = None
+        self._login: Login | None = None
         self._envelope: Envelope | None = None
         self._draft: Draft | None = None
         self._data_deadline = 0.0
@@ -77,11 +77,8 @@ class Conversation(Channel):
         self._envelope = self._draft = None
 
     def _is_trusted(self) -> bool:
-        # A reload may have removed the user, or the network, since the connection was made.
-        known = self._user is not None and (
-            self._logins.accept_any or self._user in self._admission.settings().users
-        )
-        return known or self.address in self._listener.settings.trusted_networks
+        # A reload may have removed the network since. Admission checks that a login still holds.
+        return self._login is not None or self.address in self._listener.settings.trusted_networks
 
     def _may_log_in(self) -> bool:
         listener = self._listener.settings
@@ -123,15 +120,15 @@ class Conversation(Channel):
         if arg:
             raise Refused(501, "5.5.4", "Syntax: STARTTLS")
         self._reset()
-        self._name, self._user = "", None  # RFC 3207 §4.2
+        self._name, self._login = "", None  # RFC 3207 §4.2
         await self.start_tls(context, "220 2.0.0 Ready to start TLS")
 
     async def smtp_AUTH(self, arg: str) -> None:
         if not self._logins.offered:
-            raise Refused(502, "5.5.1", "This relay has no [users], so send without a login")
+            raise Refused(502, "5.5.1", "This relay has no users, so send without a login")
         if not self._may_log_in():
             raise Refused(538, "5.7.11", "A login needs TLS")
-        if not self.has_spoken or self._user is not None or self._envelope:
+        if not self.has_spoken or self._login is not None or self._envelope:
             raise Refused(503, "5.5.1", "AUTH comes once, after EHLO and outside a transaction")
         mechanism, _, first = (arg or "").partition(" ")
         if mechanism.upper() == "PLAIN":  # RFC 4616
@@ -144,7 +141,7 @@ class Conversation(Channel):
         else:
             raise Refused(504, "5.5.4", "Use AUTH PLAIN or AUTH LOGIN")
         self._login_failures += 1
-        self._user = await self._logins.check(self.address, name[:256].decode(errors="replace"), password)
+        self._login = await self._logins.check(self.address, name[:256].decode(errors="replace"), password)
         self._login_failures = 0
         await self.reply("235 2.7.0 Logged in")
 
@@ -169,22 +166,23 @@ class Conversation(Channel):
         if self._envelope:
             raise Refused(503, "5.5.1", "A transaction is already open")
         sender, parameters = mail_argument(arg)
-        listener, user = self._listener.settings, self._user
+        listener, login = self._listener.settings, self._login
         protocol = "SMTP"
         if self._extended:  # RFC 3848, RFC 6531 §4.3
             protocol = (
                 ("UTF8SMTP" if "SMTPUTF8" in parameters else "ESMTP")
                 + "S" * self.secured
-                + "A" * (user is not None)
+                + "A" * (login is not None)
             )
         client = Client(
             self.address,
             self._is_trusted(),
-            user or "",
+            login.user if login else "",
             self._name,
             protocol,
             listener.mail_class,
             listener.on_bad_recipient == "accept",
+            login.token if login else b"",
         )
         envelope = self._envelope = self._admission.begin(client, sender, int(parameters.get("SIZE", 0)))
         envelope.envid, envelope.ret = parameters.get("ENVID", ""), parameters.get("RET", "").upper()
@@ -277,7 +275,7 @@ class Conversation(Channel):
                 "not_accepted",
                 sender=envelope.sender,
                 client=self.address,
-                user=self._user,
+                user=envelope.client.user or None,
                 reply=str(refusal),
             )
             answer = self.refused(refusal)

@@ -1,0 +1,1 @@
+"""Users, their tokens, domains and keys, and the limits on what they send."""
