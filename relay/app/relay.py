@@ -159,7 +159,9 @@ class Relay:
             self.http = HttpPort(
                 settings, Access(settings, store, self.queue.users), self.operations, metrics
             )
-            self.dashboard = Dashboard(settings, store, self.is_dev, self.queue.reading, self.http.access)
+            self.dashboard = Dashboard(
+                settings, self.clock, store, self.is_dev, self.queue.reading, self.http.access
+            )
             for method, path, handler in self.dashboard.routes():
                 self.http.route(method, path, handler)
             await self.http.start(endpoint)

@@ -4,6 +4,7 @@ import os
 
 from selenium import webdriver
 from selenium.common import StaleElementReferenceException, TimeoutException
+from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
@@ -46,7 +47,8 @@ class Browser:
         return self.run("return document.querySelector(arguments[0])?.innerText ?? ''", selector)
 
     def sees(self, words, selector="body"):
-        self.until(lambda: words in self.text(selector))
+        """However the lines are broken."""
+        self.until(lambda: " ".join(words.split()) in " ".join(self.text(selector).split()))
 
     def all(self, selector):
         return self.driver.find_elements(By.CSS_SELECTOR, selector)
@@ -59,12 +61,28 @@ class Browser:
         path = f'(//*[self::a or self::button or self::summary][normalize-space()="{words}"])[last()]'
         self.until(lambda: [one.click() for one in self.driver.find_elements(By.XPATH, path)])
 
+    def double_click(self, words):
+        [target] = self.until(lambda: self.driver.find_elements(By.XPATH, f'//button[.="{words}"]'))
+        ActionChains(self.driver, duration=0).double_click(target).perform()
+
+    def rows(self, selector="main"):
+        """The text of each row of the tables there, with single spaces."""
+        script = "return [...document.querySelectorAll(arguments[0])].map((row) => row.innerText)"
+        return [" ".join(text.split()) for text in self.run(script, f"{selector} tbody tr")]
+
+    def saves_into(self, folder):
+        self.driver.execute_cdp_cmd(
+            "Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(folder)}
+        )
+
     def fill(self, **values):
         for name, value in values.items():
             self.find(f"[name={name}]").send_keys(value)
 
     def go(self, route):
-        self.run("location.hash = arguments[0]", f"#/{route}")
+        """Returns once the page before it is gone."""
+        script = "history.pushState(null, '', arguments[0]); dispatchEvent(new Event('hashchange'))"
+        self.run(script, f"#/{route}")
 
     def log_in(self, url, token):
         self.driver.get(url)

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.dashboard.browser import Browser
-from tests.postgres import postgres  # noqa: F401
+from tests.postgres import engine, postgres  # noqa: F401
 
 
 @pytest.fixture(scope="package")

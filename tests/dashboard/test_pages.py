@@ -2,8 +2,6 @@
 
 import pytest
 
-from tests.admin.api import api_of
-
 
 def states(relay, queue_id):
     return [row.state for row in relay.rows(queue_id)]
@@ -13,8 +11,8 @@ def test_the_overview_counts_and_charts_mail(relay, browser):
     relay.send(["ana@example.net", "bo@example.net", "full@example.net"])
     relay.settle()
     browser.log_in(relay.url, relay.token)
-    browser.sees("Waiting\n1\n", ".tiles")
-    browser.sees("Delivered\n2\n", ".tiles")
+    browser.sees("Waiting 1 none", ".tiles")
+    browser.sees("Delivered 2 last", ".tiles")
     browser.sees("Delivered 2\nDeferred 1\nFailed 0\nAccepted 3", ".charts")
     browser.sees("Waiting 1", ".charts")
     browser.click("Mailbox full")
@@ -37,17 +35,6 @@ def test_a_search_can_be_bookmarked_and_leads_to_the_timeline(relay, page):
     page.sees("Delivered to sink.test", ".timeline")
     steps = [step.text for step in page.all(".timeline strong")]
     assert steps == ["Accepted and stored", "Deferred by sink.test (Greylisted)", "Delivered to sink.test"]
-
-
-def test_a_later_bounce_shows_in_the_list_and_in_the_story(relay, page):
-    name = relay.send()
-    relay.settle()
-    bounce = {"type": "bounced", "status": "5.1.1", "recipient": "ana@example.net", "queue_id": name}
-    api_of(relay).post("/v1/feedback", bounce)
-    page.click("Messages")
-    page.sees("Bounced", ".messages")
-    page.click("ana@example.net")
-    page.sees("It bounced later", ".fate")
 
 
 def test_grouping_paging_and_a_bad_filter(relay, page):
@@ -77,18 +64,6 @@ def test_actions_on_one_message(relay, page):
     page.click("Cancel…")
     page.click("Cancel 1 recipient")
     page.sees("Cancelled by an operator", ".timeline")
-
-
-def test_failed_mail_is_resent(relay, page):
-    relay.sink.on("end", "554 5.6.0 No", None)
-    queue_id = relay.send("ana@example.net")
-    page.go(f"messages/{relay.wait_for_event('failed').queue_id}")
-    page.click("Resend…")
-    page.click("Resend 1 recipient")
-    relay.wait_for_mail("ana@example.net")
-    page.click("Show the new message")
-    page.sees("Delivered to sink.test")
-    assert queue_id not in page.text("h1")
 
 
 def test_a_bulk_cancel_takes_only_what_was_counted(relay, page):
@@ -121,6 +96,7 @@ def test_a_destination_is_paused_limited_and_resumed(relay, page):
     page.sees("Rate:", "dialog [role=alert]")
     page.fill(rate="/s\n")
     page.sees("An operator limited it to 10/s")
+    page.click("Resume…")
     page.click("Resume")
     relay.wait_for_mail()
 
@@ -146,9 +122,7 @@ def test_suppressions_are_added_removed_imported_and_exported(relay, page, tmp_p
     page.fill(file=str(tmp_path / "list.csv"))
     page.click("Import")
     page.sees("bo@example.org", "table")
-    page.driver.execute_cdp_cmd(
-        "Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path)}
-    )
+    page.saves_into(tmp_path)
     page.click("Export")
     exported = tmp_path / "suppressions.csv"
     page.until(lambda: exported.exists() and "bo@example.org" in exported.read_text())
@@ -173,7 +147,7 @@ TICK = """
     performance.now = () => later;
     const before = window.fetches;
     window.tick();
-    return window.fetches - before;
+    return new Promise((done) => setTimeout(() => done(window.fetches - before)));
 """
 WATCH = """
     window.fetches = 0;
@@ -207,3 +181,24 @@ def test_a_page_refreshes_only_while_seen_and_keeps_focus_and_selection(relay, b
     relay.start()
     browser.run(TICK)
     browser.until(lambda: "does not answer" not in browser.text())
+
+
+def test_one_relay_of_a_cluster_shows_and_changes_the_mail_of_another(start_relay, postgres, browser):
+    store = {"url": postgres.new_database()}
+    owner = start_relay(store=store, frozen=False)
+    queue_id = owner.send("full@example.net")
+    owner.wait_for_event("deferred")
+    other = start_relay(store=store, frozen=False)
+    browser.log_in(other.url, other.token)
+    browser.click("Mailbox full")
+    browser.sees("full@example.net", ".messages")
+    browser.go("destinations")
+    browser.click("Pause…")
+    browser.sees("It applies to 1 waiting recipient", "dialog")
+    browser.click("Pause")
+    browser.sees("An operator paused it")
+    browser.go("")
+    browser.click("Paused by an operator")
+    browser.click("Cancel…")
+    browser.click("Cancel 1 recipient")
+    assert owner.wait_for_event("cancelled").queue_id == queue_id

@@ -16,10 +16,13 @@ from relay.admin.dashboard.logins import Logins
 from relay.admin.http.access import Access, require_same_origin
 from relay.admin.http.request_bodies import Bodies
 from relay.admin.operations.caller import ADMIN
-from relay.admin.operations.problems import Problem, decoded
+from relay.admin.operations.problems import Problem, decoded, invalid
 from relay.admin.operations.requests import Request
+from relay.admin.operations.times import parse_end
+from relay.clock import Clock
 from relay.config.settings import Settings
 from relay.config.values import MissingSecret
+from relay.core.units import format_time
 from relay.reports.reading import Reading
 from relay.store.store import Store
 
@@ -33,8 +36,8 @@ _MEDIA_TYPES: Final = {
 _NOTHING: Final = "default-src 'none'; base-uri 'none'; form-action 'none'"
 # With Trusted Types required and no policy allowed, the browser refuses to turn any string into markup.
 _PAGE_POLICY: Final = (
-    f"{_NOTHING}; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; frame-src 'self'; "
-    "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    f"{_NOTHING}; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+    "frame-src 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
 )
 # The page fills this frame with caught HTML, which may style itself but neither run nor fetch anything.
 _FRAME_POLICY: Final = (
@@ -56,11 +59,17 @@ class _Credentials(Request, frozen=True, kw_only=True):
 
 class Dashboard:
     def __init__(
-        self, settings: Callable[[], Settings], store: Store, is_dev: bool, reading: Reading, access: Access
+        self,
+        settings: Callable[[], Settings],
+        clock: Clock,
+        store: Store,
+        is_dev: bool,
+        reading: Reading,
+        access: Access,
     ) -> None:
         self._settings, self._reading, self._access = settings, reading, access
         self._logins, self._bodies = Logins(access, store), Bodies()
-        self._is_dev = is_dev
+        self._clock, self._is_dev = clock, is_dev
         # Under `--dev` this logs in, so that no link need leave the token in a browser's history.
         self._invitation = secrets.token_urlsafe(16)
         access.by_cookie = self._logins.caller
@@ -77,6 +86,7 @@ class Dashboard:
         yield ("GET", "/dashboard/login", self._describe_login)
         yield ("POST", "/dashboard/login", self._log_in)
         yield ("DELETE", "/dashboard/login", self._log_out)
+        yield ("GET", "/dashboard/end", self._read_end)
         yield ("GET", "/dashboard/history", self._history)
 
     @property
@@ -118,6 +128,16 @@ class Dashboard:
         response = _json({})
         await self._logins.end(request, response)
         return response
+
+    async def _read_end(self, request: web.Request) -> web.Response:
+        """So that a form can show when "6m" ends before it is sent."""
+        await self._access.require(request)
+        now = self._clock.now()
+        try:
+            end = parse_end(request.query.get("text", ""), now)
+        except ValueError as error:
+            raise invalid(str(error)) from None
+        return _json({"end": format_time(end), "now": format_time(now)})
 
     async def _history(self, request: web.Request) -> web.Response:
         await self._access.require(request)

@@ -1,9 +1,9 @@
 // Requests to the relay. Paths are relative, so that a proxy may serve the dashboard under a prefix.
 
-import { setNow } from "./format.js";
+import { setNow, words } from "./format.js";
 import { queryOf } from "./route.js";
 
-const PROOF = "X-Relay-Proof"; // The half of the login that is not a cookie; see logins.py.
+export const PROOF = "X-Relay-Proof"; // The half of the login that is not a cookie; see logins.py.
 const LOGIN = "dashboard/login";
 
 /** Throws an Error whose message is for people. */
@@ -23,13 +23,25 @@ export async function request(method, path, body) {
   if (response.ok) return response;
   if (response.status === 401 && path !== LOGIN) dispatchEvent(new Event("loggedout"));
   const { error } = await response.json().catch(() => ({ error: `the answer was HTTP ${response.status}` }));
-  throw new Error(`${error[0].toUpperCase()}${error.slice(1)}.`);
+  throw new Error(`${labelled(error)}${/[.?]$/.test(error) ? "" : "."}`);
+}
+
+/** An error starts with the API's name for the field at fault. People know the field by its label. */
+function labelled(error) {
+  const [, name, rest] = error.match(/^(?:\w+\[\d+\]\.)?([a-z_]+)(?:\[\d+\])?: (.*)/s) ?? [];
+  if (!name) return error[0].toUpperCase() + error.slice(1);
+  const input = (document.querySelector("dialog[open]") ?? document).querySelector(`[name=${name}]`);
+  return `${input?.labels?.[0]?.firstChild.textContent ?? words(name)}: ${rest}`;
 }
 
 export async function get(path, fields = {}) {
   const answer = await (await request("GET", path + queryOf(fields))).json();
   if (answer.now) setNow(answer.now);
   return answer;
+}
+
+export async function getFile(path) {
+  return (await request("GET", path)).blob();
 }
 
 export async function post(path, body) {

@@ -1,6 +1,6 @@
 // Shows the login, or the page that the URL names.
 
-import { describeLogin, logIn, logOut } from "./api.js";
+import { PROOF, describeLogin, logIn, logOut } from "./api.js";
 import { caughtPage, caughtMailPage } from "./caught.js";
 import { destinationsPage } from "./destinations.js";
 import { toast } from "./dialog.js";
@@ -30,7 +30,7 @@ const main = document.querySelector("main");
 
 function show(makePage) {
   const { id, name } = main.contains(document.activeElement) ? document.activeElement : {};
-  document.querySelector("dialog")?.close();
+  document.querySelector("dialog[open]")?.close();
   forgetRegions();
   main.replaceChildren(h("div.stack", makePage()));
   document.title = `${main.querySelector("h1").textContent} · relay`;
@@ -65,6 +65,7 @@ async function start() {
   }
   try {
     const login = await describeLogin();
+    if (!login.logged_in && !header.hidden) toast("You are logged out.");
     header.hidden = !login.logged_in;
     if (!login.logged_in) return show(() => loginPage(login, start));
     fillHeader(login);
@@ -77,4 +78,21 @@ async function start() {
 document.getElementById("log-out").onclick = () => logOut().then(start, start);
 addEventListener("hashchange", showRoute);
 addEventListener("loggedout", () => header.hidden || start());
+// Another tab has logged in or out.
+addEventListener("storage", ({ key }) => [PROOF, null].includes(key) && start());
+// A page that never refreshes must not outlast its login either.
+addEventListener("visibilitychange", async () => {
+  const login = await describeLogin().catch(() => null);
+  if (login?.logged_in === false && !header.hidden) start();
+});
+// By the second click of a double click, another button may be under the pointer: Release after Hold.
+addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
 start();

@@ -3,16 +3,16 @@
 import { post } from "./api.js";
 import { ask, perform } from "./dialog.js";
 import { h } from "./dom.js";
-import { counted, number, words } from "./format.js";
+import { counted, number, secondsSince, words } from "./format.js";
 import { href } from "./route.js";
-import { button, facts, link } from "./widgets.js";
+import { button, facts, link, notice } from "./widgets.js";
 
 const AT_ONCE = 5000;
 const ACTIONS = {
   retry: {
     states: ["queued"],
     done: "Retrying",
-    effect: "They are tried now, unless their destination is paused.",
+    effect: "They are tried now. A pause, a limit or a sender's time to send still applies.",
   },
   hold: {
     states: ["queued"],
@@ -27,35 +27,75 @@ const ACTIONS = {
     effect: "Their mail is never sent, and no bounce tells its sender. This cannot be undone.",
   },
 };
+const STILL_WAITING = {
+  scheduled: "its sender set a later time",
+  paused: "its destination or class is paused",
+  limited: "its destination has reached a limit",
+  route: "it needs a route that rewrites From",
+  suppressed: "the address is suppressed",
+};
 
-/** The actions that apply to any of `states`. Those on one message that can be undone need no confirmation. */
-export function changeButtons(filter, states, { oneMessage = false } = {}) {
+/** For a search. At the click, `scopeOf` gives its `filter`, and that filter in words as `described`. */
+export function searchButtons(states, scopeOf) {
   return Object.keys(ACTIONS)
     .filter((action) => ACTIONS[action].states.some((state) => states.includes(state)))
-    .map((action) => {
-      const atOnce = oneMessage && action !== "cancel" && action !== "resend";
-      const work = () => (atOnce ? change(action, filter) : countAndAsk(action, filter));
-      return button(
-        words(action) + (atOnce ? "" : "…"),
-        () => perform(work),
-        action === "cancel" ? "risky" : "plain",
-      );
-    });
+    .map((action) =>
+      actionButton(action, `${words(action)}…`, async () => countAndAsk(action, await scopeOf())),
+    );
 }
 
-async function countAndAsk(action, filter) {
+/** Only the actions that would do something. Those that can be undone need no confirmation. */
+export function messageButtons({ queue_id, recipients, send_at }) {
+  const filter = { queue_id: [queue_id] };
+  const isScheduled = send_at && secondsSince(send_at) < 0;
+  const helps = {
+    retry: (row) => !isScheduled && !["paused", "route", "suppressed", "sending"].includes(row.waits_for),
+    resend: (row) => row.can_resend,
+  };
+  return Object.keys(ACTIONS).map((action) => {
+    const rows = recipients.filter(
+      (row) => ACTIONS[action].states.includes(row.state) && (helps[action]?.(row) ?? true),
+    );
+    if (rows.length === 0) return null;
+    if (action !== "cancel" && action !== "resend")
+      return actionButton(action, words(action), () => change(action, filter));
+    const label = `${words(action)}${rows.every((row) => row.resent_as) ? " again" : ""}…`;
+    return actionButton(action, label, () =>
+      countAndAsk(action, { filter, described: { Message: queue_id } }),
+    );
+  });
+}
+
+function actionButton(action, label, work) {
+  const element = button(label, () => perform(work), action === "cancel" ? "risky" : "plain");
+  element.id = `action-${action}`;
+  return element;
+}
+
+async function countAndAsk(action, { filter, described }) {
   // The count's cursor keeps out the mail that arrives while the person reads.
-  const { matched, cursor } = await post(`v1/queue/${action}`, { ...filter, all: true, dry_run: true });
-  if (!matched)
-    return `There is nothing to ${action}: no ${ACTIONS[action].states.join(" or ")} mail matches.`;
-  const what = `${words(action)} ${counted(matched, "recipient")}`;
-  const conditions = Object.entries({ ...filter, state: null }).map(([name, value]) => [words(name), value]);
-  const scope = `All ${ACTIONS[action].states.filter((one) => filter.state?.includes(one) ?? true).join(" and ")} mail`;
+  const counting = { ...filter, all: true, dry_run: true, breakdown: true };
+  const { matched, cursor, breakdown } = await post(`v1/queue/${action}`, counting);
+  const states = ACTIONS[action].states.filter((one) => filter.state?.includes(one) ?? true);
+  const gone = breakdown.without_content;
+  if (!matched) {
+    const unless = action === "resend" ? ", or it has been resent already" : "";
+    return `There is nothing to ${action}: no ${states.join(" or ")} mail matches${unless}.`;
+  }
+  if (matched === gone) return "Nothing can be resent: the content of that mail is no longer kept.";
+  const what = `${words(action)} ${counted(matched - gone, "recipient")}`;
   const progress = h("progress", { max: matched, value: 0, hidden: true });
+  const again = breakdown.resent_before;
   ask({
     title: `${what}?`,
     body: [
-      facts({ Among: scope, ...Object.fromEntries(conditions) }),
+      Object.keys(described).length === 0 &&
+        notice("warn", `No filter is set, so this is all ${states.join(" and ")} mail.`),
+      facts({ State: words(states.join(" or ")), ...described }),
+      h("div.breakdown", facts({ "By class": shares(breakdown.classes), "By tag": shares(breakdown.tags) })),
+      again > 0 &&
+        notice("warn", `Resent before: ${counted(again, "recipient")}, who may get the mail twice.`),
+      gone > 0 && h("p", `Left out, as the content is no longer kept: ${counted(gone, "recipient")}.`),
       h("p", ACTIONS[action].effect),
       progress,
     ],
@@ -71,6 +111,14 @@ async function countAndAsk(action, filter) {
   });
 }
 
+function shares({ groups, total, group_count }) {
+  const rest = total - groups.reduce((sum, group) => sum + group.recipients, 0);
+  return [
+    groups.map(({ value, recipients }) => h("p", `${value || "(none)"}: ${number(recipients)}`)),
+    rest > 0 && h("p", `${counted(group_count - groups.length, "other")}: ${number(rest)}`),
+  ];
+}
+
 /** A batch at a time, for as long as `goOn` says so. */
 async function change(action, request, goOn = () => true) {
   const steps = [];
@@ -81,11 +129,20 @@ async function change(action, request, goOn = () => true) {
   } while (cursor && goOn(steps.at(-1)));
   const total = (name) => steps.reduce((sum, step) => sum + step[name], 0);
   const [skipped, resent] = [steps.flatMap((step) => step.skipped), steps.flatMap((step) => step.resent)];
+  const waiting = Object.keys(STILL_WAITING)
+    .map((why) => [why, steps.reduce((sum, step) => sum + (step.still_waiting[why] ?? 0), 0)])
+    .filter(([, count]) => count > 0);
+  const unmoved = action === "retry" ? waiting.reduce((sum, [, count]) => sum + count, 0) : 0;
+  const moved = total("changed") - unmoved;
   return [
-    `${ACTIONS[action].done} ${counted(total("changed"), "recipient")}. `,
+    moved > 0
+      ? `${ACTIONS[action].done} ${counted(moved, "recipient")}. `
+      : !waiting.length && "Nothing changed. ",
+    waiting.map(([why, count]) => `Not sent now, because ${STILL_WAITING[why]}: ${number(count)}. `),
     cursor && "Stopped before the rest. ",
     total("in_flight") > 0 && `${number(total("in_flight"))} being sent must finish that attempt first. `,
-    total("pending") > 0 && `${number(total("pending"))} will follow when their relay, or its heir, answers. `,
+    total("pending") > 0 &&
+      `${number(total("pending"))} will follow when their relay, or its heir, answers. `,
     skipped.length > 0 &&
       `Skipped ${number(skipped.length)}, such as ${skipped[0].recipient}: ${skipped[0].why}. `,
     resent.length === 1 && link(href(`messages/${resent[0].queue_id}`), "Show the new message"),

@@ -1,18 +1,21 @@
 // Destinations: how each is doing, and an operator's pauses and limits.
 
 import { get, post } from "./api.js";
-import { ask, perform } from "./dialog.js";
+import { ask } from "./dialog.js";
 import { h } from "./dom.js";
-import { CAUSES, counted, number, relative } from "./format.js";
+import { CAUSES, counted, momentAndRelative, number, relative, zoned } from "./format.js";
 import { live } from "./live.js";
+import { endField, preview } from "./previews.js";
 import { given, href } from "./route.js";
 import {
   badge,
   button,
+  choice,
   empty,
   field,
   heading,
   link,
+  notice,
   pager,
   reply,
   searchForm,
@@ -21,6 +24,16 @@ import {
 } from "./widgets.js";
 
 const PAGE = 50;
+// For each kind of restraint: the words on its button, and what comes of lifting it.
+const LIFTS = {
+  paused: ["Resume", "The mail that only this pause holds back is sent at once."],
+  limited: ["Lift the limit", "Mail goes at the usual pace again."],
+  down: [
+    "End the back-off",
+    "All of this mail is tried at once, not one probe at a time. If the trouble has not ended, it may fail for good.",
+  ],
+  slowed: ["Forget the pace", "Mail goes at full speed, until the receiver objects again."],
+};
 
 export function destinationsPage({ search, troubled, cursor }) {
   const load = async () => {
@@ -54,18 +67,28 @@ export function destinationTable(destinations) {
         h("strong", one.destination === "*" ? "All destinations" : one.destination),
         domains(one),
       ],
-      State: (one) => badge(one.state),
-      "Why, and last reply": (one) => [one.restraints.map(restraint), reply(one.reply)],
-      "Waiting #": (one) => number(one.queued),
+      State: (one) => badge(one.state === "ok" && one.paused_elsewhere.length ? "paused" : one.state),
+      "Why, and last reply": (one) => [
+        one.restraints.map((own) => restraintLine(one.destination, own)),
+        one.paused_elsewhere.map((pause) =>
+          h(
+            "p",
+            `The pause of ${mailTo(pause.destination, pause.class)} holds back ${number(pause.recipients)} here`,
+          ),
+        ),
+      ],
+      "Waiting #": (one) => [
+        number(one.queued),
+        Object.entries(one.classes).map(([name, count]) => h("small", `${number(count)} ${name}`)),
+        one.overlaps && h("small", "also in other rows"),
+      ],
       "Connections #": (one) => [
         `${one.connections}${one.most_connections ? ` of ${one.most_connections}` : ""}`,
         one.quotas.map((quota) => h("small", `${number(quota.used)} used of ${quota.rate}`)),
       ],
-      Actions: ({ destination, restraints }) =>
+      Actions: ({ destination }) =>
         h(
           "div.buttons",
-          restraints.some(({ kind }) => kind !== "stalled") &&
-            button("Resume", () => perform(() => resume(destination))),
           button("Pause…", () => pause(destination)),
           button("Limit…", () => limit(destination)),
         ),
@@ -83,8 +106,21 @@ function domains(one) {
   );
 }
 
-function restraint(one) {
-  const { kind, class: mailClass, domain, sender_domain, user, source, rate, until, cause } = one;
+function mailTo(destination, mailClass) {
+  return `${mailClass || "all"} mail to ${destination === "*" ? "all destinations" : destination}`;
+}
+
+function restraintLine(destination, one) {
+  return h(
+    "div.restraint",
+    { "data-key": one.id || one.reply },
+    h("div", h("p", sentence(one)), one.kind !== "stalled" && reply(one.reply)),
+    one.id && button(`${LIFTS[one.kind][0]}…`, () => lift(destination, one)),
+  );
+}
+
+function sentence(one) {
+  const { kind, class: mailClass, domain, sender_domain, user, source, rate, until, cause, fallback } = one;
   const part = [
     domain && ` to ${domain}`,
     sender_domain && ` from ${sender_domain}`,
@@ -94,52 +130,106 @@ function restraint(one) {
   const which = part.length > 0 && [" for mail", part];
   const replied = one.replied && ["; it last replied ", relative(one.replied)];
   const ends = until ? ["; ends ", relative(until)] : " until resumed";
+  const instead = fallback && `; its mail goes by ${fallback}`;
   const sentences = {
-    paused: [`An operator paused ${mailClass ? `${mailClass} mail` : "it"}`, ends],
+    paused: [`An operator paused ${mailClass ? `${mailClass} mail` : "it"}`, ends, instead],
     limited: [`An operator limited it to ${rate}`, ends],
     over_quota: [`The quota of ${rate} is spent`, ends],
     slowed: ["It asked for less", which, rate && `; the learned pace is ${rate}`, replied],
     down: [CAUSES[cause] ?? "Down", which, until && ["; next probe ", relative(until)], replied],
     stalled: one.reply,
   };
-  return h("p", sentences[kind]);
+  return sentences[kind];
 }
 
-function askOverride(action, destination, explanation, own, done) {
+function lift(destination, one) {
+  const [confirm, effect] = LIFTS[one.kind];
+  const isLearned = one.kind === "down" || one.kind === "slowed";
   ask({
-    title: `${action} ${destination ?? "a destination"}`,
+    title: `${confirm}: ${destination === "*" ? "all destinations" : destination}`,
     body: [
-      h("p", explanation),
-      !destination &&
-        field("Destination", "destination", { required: true, placeholder: "A domain, a route, or *" }),
-      own,
-      field("For how long", "for", { placeholder: "Like 2h. Empty: until resumed" }),
+      h("p", sentence(one), "."),
+      reply(one.reply),
+      isLearned ? notice("warn", effect) : h("p", effect),
+      h("p.quiet", "Any other pause, limit or back-off stays."),
     ],
-    confirm: action,
-    work: async (values) => {
-      const set = await post(`v1/destinations/${action.toLowerCase()}`, given({ destination, ...values }));
-      return `${done} ${set.destination}, with ${counted(set.queued, "recipient")} waiting.`;
+    confirm,
+    danger: one.kind === "down",
+    work: async () => {
+      const { ended } = await post("v1/destinations/resume", { destination, id: one.id });
+      return ended ? "Lifted." : "It had already ended.";
     },
   });
 }
 
-function pause(destination) {
-  const only = field("Only this class", "class", { placeholder: "Like bulk. Empty: all mail" });
-  askOverride(
-    "Pause",
-    destination,
-    "Nothing is sent there. Its mail waits, and still expires.",
-    only,
-    "Paused",
+function destinationField(destination) {
+  return (
+    !destination &&
+    field("Destination", "destination", { required: true, placeholder: "A domain, a route, or *" })
   );
 }
 
-function limit(destination) {
-  const rate = field("Rate", "rate", { required: true, placeholder: "Like 10/s or 500/h" });
-  askOverride("Limit", destination, "Mail goes there no faster than this.", rate, "Limited");
+function lasting({ until }) {
+  return until ? ["until ", momentAndRelative(until)] : "until it is resumed";
 }
 
-async function resume(destination) {
-  const { ended } = await post("v1/destinations/resume", { destination });
-  return ended ? `Resumed ${destination}.` : `${destination} has no pause or limit that can be ended.`;
+function pause(known) {
+  const fieldsOf = (values) => given({ destination: known ?? values.destination, class: values.class });
+  const effect = async (values) => {
+    if (!fieldsOf(values).destination) return null;
+    const { queued, fallback } = await post("v1/destinations/pause", { ...fieldsOf(values), dry_run: true });
+    return [
+      h("p", `It applies to ${counted(queued, "waiting recipient")}, and to new mail.`),
+      fallback
+        ? choice("Meanwhile, that mail", "meanwhile", {
+            fallback: `goes by the fallback, ${fallback}`,
+            waits: "waits, and still expires",
+          })
+        : h("p.waits", "That mail waits, and still expires."),
+    ];
+  };
+  ask({
+    title: `Pause ${known ?? "a destination"}`,
+    body: [
+      destinationField(known),
+      field("Only this class", "class", { placeholder: "Like bulk. Empty: all mail" }),
+      endField("for", "Without an end, it lasts until it is resumed."),
+      preview(effect),
+    ],
+    confirm: "Pause",
+    work: async (values) => {
+      // Mail takes a fallback only if the dialog has said so.
+      const fallback = values.meanwhile === "fallback";
+      const request = { ...fieldsOf(values), ...given({ for: zoned(values.for) }), fallback };
+      const set = await post("v1/destinations/pause", request);
+      return [
+        `Paused ${mailTo(set.destination, values.class)} `,
+        lasting(set),
+        set.fallback
+          ? `. It goes by ${set.fallback}.`
+          : `, with ${counted(set.queued, "recipient")} waiting.`,
+      ];
+    },
+  });
+}
+
+function limit(known) {
+  ask({
+    title: `Limit ${known ?? "a destination"}`,
+    body: [
+      h(
+        "p",
+        "Mail goes there no faster than this. Past an hourly or daily limit, it takes any fallback route.",
+      ),
+      destinationField(known),
+      field("Rate", "rate", { required: true, placeholder: "Like 10/s or 500/h" }),
+      endField("for", "Without an end, it lasts until it is lifted."),
+    ],
+    confirm: "Limit",
+    work: async (values) => {
+      const request = given({ destination: known, ...values, for: zoned(values.for) });
+      const set = await post("v1/destinations/limit", request);
+      return [`Limited ${mailTo(set.destination)} to ${values.rate} `, lasting(set), "."];
+    },
+  });
 }

@@ -33,6 +33,7 @@ export function ask({ title, body, confirm, danger, work }) {
   const onsubmit = async (event) => {
     event.preventDefault();
     submit.disabled = true;
+    const dialog = event.target.closest("dialog");
     try {
       toast(await work(valuesOf(event.target), dialog));
       dialog.close();
@@ -43,21 +44,22 @@ export function ask({ title, body, confirm, danger, work }) {
     submit.disabled = false;
     refreshAll();
   };
+  open(title, [body, trouble], submit, onsubmit);
+}
+
+/** For an outcome that is too long for a toast, or must not vanish by itself. */
+export function tell(title, ...body) {
+  open(title, body, null, (event) => event.preventDefault());
+}
+
+/** Only one is ever open, however many clicks asked for it. */
+function open(title, body, submit, onsubmit) {
+  if (document.querySelector("dialog[open]")) return;
+  const close = button("Close", () => dialog.close());
   const dialog = h(
     "dialog",
     { "aria-label": title, onclose: () => dialog.remove() },
-    h(
-      "form.stack",
-      { onsubmit },
-      h("h2", title),
-      body,
-      trouble,
-      h(
-        "div.buttons",
-        button("Close", () => dialog.close()),
-        submit,
-      ),
-    ),
+    h("form.stack", { onsubmit }, h("h2", title), body, h("div.buttons", close, submit)),
   );
   document.body.append(dialog);
   dialog.showModal();

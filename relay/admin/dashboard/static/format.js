@@ -3,7 +3,18 @@
 import { h } from "./dom.js";
 
 const UNITS = Object.entries({ d: 86400, h: 3600, min: 60, s: 1 });
-const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+const MOMENT = new Intl.DateTimeFormat(undefined, {
+  year: "numeric",
+  month: "short",
+  day: "numeric",
+  hour: "2-digit",
+  minute: "2-digit",
+  second: "2-digit",
+  hourCycle: "h23",
+  timeZoneName: "short",
+});
+
+export const ZONE = MOMENT.resolvedOptions().timeZone;
 
 export const CAUSES = {
   greylisted: "Greylisted",
@@ -22,6 +33,17 @@ export const CAUSES = {
   network: "Unreachable",
   local: "Fault on this relay",
   other: "Other refusal",
+};
+
+export const WHYS = {
+  held: "Held by an operator",
+  paused: "Paused by an operator",
+  scheduled: "Scheduled by its sender",
+  limited: "At a rate or quota of ours",
+  slowed: "Slowed at the receiver's request",
+  route: "Needs a route that rewrites From",
+  turn: "Waiting for its turn",
+  ...CAUSES,
 };
 
 let relayAhead = 0; // The relay's clock is the one that counts, and --dev can move it.
@@ -47,6 +69,18 @@ export function relative(time) {
   const past = secondsSince(time);
   const words = past >= 1 ? `${roughly(past)} ago` : past <= -1 ? `in ${roughly(-past)}` : "now";
   return h("time", { datetime: time, title: moment(time) }, words);
+}
+
+/** For the end of something, which is worth reading twice. */
+export function momentAndRelative(time) {
+  return [moment(time), " (", relative(time), ")"];
+}
+
+/** A date that someone types is in their own zone. The relay would take it for UTC. */
+export function zoned(text) {
+  const [, day, clock = "00:00"] = text?.match(/^(\d{4}-\d\d-\d\d)(?:[ T](\d\d:\d\d(?::\d\d)?))?$/) ?? [];
+  const isDay = day && new Date(day).toJSON()?.startsWith(day);
+  return (isDay && new Date(`${day}T${clock}`).toJSON()) || text;
 }
 
 export function number(value) {

@@ -1,12 +1,13 @@
 // Recipients counted by what they have in common.
 
 import { h } from "./dom.js";
-import { CAUSES, number } from "./format.js";
+import { CAUSES, WHYS, number } from "./format.js";
 import { href } from "./route.js";
 import { link, reply, table } from "./widgets.js";
 
 export const GROUPINGS = {
-  cause: "Cause",
+  why: "Why it waits",
+  cause: "Last refusal's cause",
   reply: "Reply",
   domain: "Domain",
   sender: "Sender",
@@ -16,13 +17,14 @@ export const GROUPINGS = {
   tag: "Tag",
   state: "State",
 };
+const WITHOUT_ONE = { why: "Finished", cause: "Not refused", reply: "No reply" };
 
 /** Each group leads to its recipients: those that `query` finds, narrowed by the group's value. */
 export function groupTable({ groups, total }, by, query) {
   const name = ({ value }) => {
     const wanted = filterFor(by, value);
-    if (!wanted) return h("span.quiet", by === "cause" || by === "reply" ? "No refusal" : "None");
-    const label = by === "reply" ? reply(value) : by === "cause" ? CAUSES[value] : wanted;
+    if (!wanted) return h("span.quiet", WITHOUT_ONE[by] ?? "None");
+    const label = by === "reply" ? reply(value) : ({ cause: CAUSES, why: WHYS }[by]?.[value] ?? wanted);
     return link(href("messages", { ...query, by: "", [by]: wanted }), label);
   };
   return table(groups, (group) => group.value, {

@@ -17,6 +17,15 @@ export function live(load) {
   return h("div.stack", region.trouble, content);
 }
 
+/** As `live`, for what never changes. */
+export function once(load) {
+  const content = h("div.stack", h("p.loading", "Loading…"));
+  load()
+    .catch((error) => notice("bad", error.message))
+    .then((nodes) => content.replaceChildren(h("div.stack", nodes)));
+  return content;
+}
+
 /** After a change, whose effect should show at once. */
 export function refreshAll() {
   for (const region of regions) refresh(region, { asked: true });

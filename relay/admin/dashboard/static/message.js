@@ -1,12 +1,12 @@
 // One message: where it stands for each recipient, and all that happened on the way.
 
 import { get } from "./api.js";
-import { changeButtons } from "./changes.js";
+import { messageButtons } from "./changes.js";
 import { h } from "./dom.js";
-import { CAUSES, counted, moment, number, relative, size, words } from "./format.js";
+import { CAUSES, ZONE, counted, moment, number, relative, size, words } from "./format.js";
 import { live } from "./live.js";
 import { href } from "./route.js";
-import { badge, card, facts, feedbackBadges, heading, link, reply, toneOf } from "./widgets.js";
+import { card, facts, heading, link, reply, stateBadges, toneOf } from "./widgets.js";
 
 const NAMES_SHOWN = 5;
 const FAILURES = {
@@ -22,12 +22,8 @@ export function messagePage(_, id) {
 }
 
 async function story(id) {
-  const found = await get(`v1/messages/${encodeURIComponent(id)}`);
-  const states = found.recipients.map((row) => row.state);
-  const buttons = h(
-    "div.buttons",
-    changeButtons({ queue_id: [found.queue_id] }, states, { oneMessage: true }),
-  );
+  const found = await get(`v1/messages/${encodeURIComponent(id)}`, { zone: ZONE });
+  const buttons = h("div.buttons", messageButtons(found));
   return h(
     "div.story",
     h(
@@ -44,13 +40,14 @@ function details(found) {
   return facts({
     From: alike("sender") || "<> (a report, which never bounces)",
     Accepted: moment(found.created),
+    Scheduled: found.send_at && moment(found.send_at),
     Expires: moment(found.expires),
     Class: alike("class"),
     Tag: alike("tag"),
     User: alike("user"),
     Client: alike("client"),
     Size: size(found.size),
-    "Message-ID": found.message_id,
+    "Message-ID": alike("message_id"),
     Metadata: found.metadata && h("code", JSON.stringify(found.metadata)),
   });
 }
@@ -61,9 +58,10 @@ function fates({ recipients, queue_id }) {
   return [...groups.values()].map((rows) =>
     h(
       "div.fate",
-      h("p", badge(rows[0].state), " ", feedbackBadges(rows[0]), h("strong", names(rows, queue_id))),
+      h("p", stateBadges(rows[0]), h("strong", names(rows, queue_id))),
       h("p", rows[0].explanation),
       reply(rows[0].reply),
+      rows[0].resent_as && h("p", link(href(`messages/${rows[0].resent_as}`), "Show the copy")),
     ),
   );
 }
@@ -72,9 +70,10 @@ function fates({ recipients, queue_id }) {
 function names(rows, queue_id) {
   const shown = rows
     .slice(0, NAMES_SHOWN)
-    .map(({ recipient }, index) => [
+    .map(({ recipient, alias }, index) => [
       index > 0 && ", ",
       link(href("messages", { queue_id, recipient }), recipient),
+      alias && ` (for ${alias})`,
     ]);
   const rest = rows.length - NAMES_SHOWN;
   return [shown, rest > 0 && [" and ", link(href("messages", { queue_id }), `${number(rest)} more`)]];

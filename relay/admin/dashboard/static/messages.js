@@ -1,13 +1,26 @@
 // Searching the queue and its history.
 
 import { get } from "./api.js";
-import { changeButtons } from "./changes.js";
+import { searchButtons } from "./changes.js";
 import { h } from "./dom.js";
-import { CAUSES, counted, relative } from "./format.js";
+import { CAUSES, WHYS, counted, relative, secondsSince, zoned } from "./format.js";
 import { GROUPINGS, groupTable } from "./groups.js";
 import { live } from "./live.js";
 import { given, href } from "./route.js";
-import { badge, empty, feedbackBadges, field, heading, link, pager, reply, searchForm, table, tabs } from "./widgets.js";
+import {
+  applyTyped,
+  card,
+  empty,
+  field,
+  heading,
+  link,
+  pager,
+  reply,
+  searchForm,
+  stateBadges,
+  table,
+  tabs,
+} from "./widgets.js";
 
 const PAGE = 50;
 const EVERY_STATE = "queued,held,delivered,failed,cancelled";
@@ -17,6 +30,7 @@ const STATES = {
   queued: "Queued",
   held: "Held",
   delivered: "Delivered",
+  bounced: "Bounced later",
   failed: "Failed",
   cancelled: "Cancelled",
 };
@@ -27,7 +41,8 @@ const COMMON_FILTERS = {
 };
 const MORE_FILTERS = {
   domain: ["Recipient's domain"],
-  cause: ["Cause", { options: { "": "Any", ...CAUSES } }],
+  why: ["Why it waits", { options: { "": "Any", ...WHYS } }],
+  cause: ["Last refusal's cause", { options: { "": "Any", ...CAUSES } }],
   reply: ["Reply contains"],
   class: ["Class"],
   tag: ["Tag"],
@@ -35,17 +50,25 @@ const MORE_FILTERS = {
   client: ["Client's IP address"],
   queue_id: ["Queue ID"],
   message_id: ["Message-ID"],
-  newer_than: ["Newer than", { placeholder: "Like 15m" }],
-  older_than: ["Older than", { placeholder: "Like 2h" }],
+  newer_than: ["Newer than", { placeholder: "Like 15m or 2027-03-01" }],
+  older_than: ["Older than", { placeholder: "Like 2h or 2027-03-01" }],
+  finished_within: ["Finished within", { placeholder: "Like 1h" }],
+};
+const FILTERS = { ...COMMON_FILTERS, ...MORE_FILTERS };
+const ORDERS = { "": "Newest first", oldest: "Oldest first", finished: "Last finished first" };
+const OBSTACLES = {
+  connection: "destination stalled",
+  route: "needs a route that rewrites From",
+  suppressed: "suppressed: will not be sent",
+  paused: "paused by an operator",
 };
 
 export function messagesPage(query) {
-  const filter = filterOf(query);
   const fields = (filters) =>
     Object.entries(filters).map(([name, [label, more]]) =>
       field(label, name, { value: query[name], ...more }),
     );
-  const narrowed = Object.keys(filter).some((name) => name !== "state");
+  const narrowed = Object.keys(FILTERS).some((name) => query[name]);
   return [
     heading("Messages", narrowed && link(href("messages", { state: query.state }), "Clear the filters")),
     searchForm(
@@ -55,15 +78,12 @@ export function messagesPage(query) {
       ],
       h(
         "details",
-        { open: Object.keys(MORE_FILTERS).some((name) => query[name]) },
+        { open: [...Object.keys(MORE_FILTERS), "order"].some((name) => query[name]) },
         h("summary", "More filters"),
         h(
           "div.grid-of-fields",
           fields(MORE_FILTERS),
-          field("Order", "order", {
-            value: query.order,
-            options: { "": "Newest first", oldest: "Oldest first" },
-          }),
+          field("Order", "order", { value: query.order, options: ORDERS }),
         ),
       ),
     ),
@@ -73,28 +93,51 @@ export function messagesPage(query) {
       h(
         "div.buttons.bulk",
         { role: "group", "aria-label": "For all that match" },
-        changeButtons(filter, filter.state),
+        searchButtons(statesOf(query).state, () => scopeOf(applyTyped())),
       ),
     ),
-    live(() => (query.by ? groups(filter, query) : rows(filter, query))),
+    live(async () => (query.by ? groups : rows)(await filterOf(query), query)),
   ];
 }
 
-function filterOf(query) {
-  const names = Object.keys({ ...COMMON_FILTERS, ...MORE_FILTERS });
+function statesOf({ state }) {
+  if (state === "bounced") return { state: ["delivered"], feedback: "bounced" };
+  return { state: (state && state !== "all" ? state : EVERY_STATE).split(",") };
+}
+
+async function filterOf(query) {
   return given({
-    ...Object.fromEntries(names.map((name) => [name, query[name]])),
-    recipient: pattern(query.recipient),
-    sender: pattern(query.sender),
-    queue_id: query.queue_id?.split(","),
-    state: (query.state || EVERY_STATE).split(","),
+    ...Object.fromEntries(Object.keys(FILTERS).map((name) => [name, query[name]])),
+    ...Object.fromEntries(
+      ["newer_than", "older_than", "finished_within"].map((name) => [name, zoned(query[name])]),
+    ),
+    recipient: await pattern("recipient", query.recipient),
+    sender: await pattern("sender", query.sender),
+    queue_id: query.queue_id && query.queue_id.split(","),
+    ...statesOf(query),
   });
 }
 
-/** "ana", "ana@" and "@example.net" each find ana@example.net. */
-function pattern(text) {
-  if (!text || text === "<>") return text;
-  return /[@*]/.test(text) ? text.replace(/^@/, "*@").replace(/@$/, "@*") : `*${text}*`;
+/** Text is found anywhere in an address. But while ana@example.net has mail, it does not find joana's. */
+async function pattern(name, text) {
+  if (!text || /[*<]/.test(text)) return text;
+  if (!text.includes("@")) return `*${text}*`;
+  const narrow = text.replace(/^@/, "*@").replace(/@$/, "@*");
+  const { recipients, refused } = await get("v1/queue", {
+    [name]: narrow,
+    state: "all",
+    order: "newest",
+    limit: 1,
+  });
+  return recipients.length || refused.length ? narrow : `*${text}*`;
+}
+
+async function scopeOf(query) {
+  const filter = await filterOf(query);
+  const described = Object.entries(FILTERS)
+    .filter(([name]) => filter[name])
+    .map(([name, [label, more]]) => [label, more?.options?.[filter[name]] ?? String(filter[name])]);
+  return { filter, described: Object.fromEntries(described) };
 }
 
 function nothingFound() {
@@ -115,35 +158,58 @@ async function groups(filter, query) {
 }
 
 async function rows(filter, { order, cursor }) {
-  const found = await get("v1/queue", { ...filter, order: order || "newest", cursor, limit: PAGE });
+  const found = await get("v1/queue", {
+    ...filter,
+    order: order || "newest",
+    cursor,
+    limit: PAGE,
+    total: true,
+  });
   const columns = {
-    Message: (row) => [link(href(`messages/${row.queue_id}`), row.recipient), h("span.subject", row.subject)],
-    From: (row) => [row.sender || "<>", h("small", row.class)],
-    State: (row) => [
-      badge(row.waits_for === "sending" ? "sending" : row.state),
-      " ",
-      feedbackBadges(row),
-      h("small", outlook(row)),
+    Message: (row) => [
+      link(href(`messages/${row.queue_id}`), row.recipient),
+      row.alias && h("small", `for ${row.alias}`),
+      h("span.subject", row.subject),
     ],
+    From: (row) => [row.sender || "<>", h("small", row.class, row.tag && ` · ${row.tag}`)],
+    State: (row) => [stateBadges(row), h("small", outlook(row))],
     "Last reply": (row) => [row.state !== "delivered" && CAUSES[row.cause], reply(row.reply)],
-    Accepted: (row) => relative(row.created),
+    Accepted: (row) => [
+      relative(row.created),
+      order === "finished" && row.finished && h("small", "ended ", relative(row.finished)),
+    ],
   };
+  const keyOf = (row) => row.queue_id + row.recipient;
   return [
-    found.recipients.length
-      ? h(
-          "div.card.messages",
-          table(found.recipients, (row) => row.queue_id + row.recipient, columns),
-        )
-      : nothingFound(),
+    found.refused.length > 0 && refusals(found.refused),
+    found.recipients.length > 0 && [
+      h("p.quiet.total", counted(found.total, "recipient")),
+      h("div.card.messages", table(found.recipients, keyOf, columns)),
+    ],
+    !found.recipients.length && !found.refused.length && nothingFound(),
     pager(found.cursor),
   ];
 }
 
-function outlook({ reason, waits_for, next_attempt, attempts }) {
-  if (reason) return reason === "attempts" ? "out of attempts" : reason;
-  if (waits_for === "connection") return "destination stalled";
-  if (waits_for === "route") return "needs a route that rewrites From";
-  if (waits_for && waits_for !== "sending") return `destination ${waits_for}`;
+function refusals(events) {
+  return card(
+    "Refused, and never queued",
+    null,
+    table(events, (event) => event.id, {
+      Recipient: (event) => event.recipient,
+      From: (event) => [event.sender || "<>", h("small", event.user || event.client)],
+      "The application was told": (event) => reply(event.reply),
+      Refused: (event) => relative(event.time),
+    }),
+  );
+}
+
+function outlook({ reason, resent_as, waits_for, send_at, next_attempt, attempts }) {
+  const ending = reason === "attempts" ? "out of attempts" : reason;
+  if (resent_as) return [ending, ", ", link(href(`messages/${resent_as}`), "resent")];
+  if (ending) return ending;
+  if (next_attempt && send_at && secondsSince(send_at) < 0) return ["scheduled ", relative(send_at)];
+  if (waits_for && waits_for !== "sending") return OBSTACLES[waits_for] ?? `destination ${waits_for}`;
   if (next_attempt) return [attempts ? "retry " : "due ", relative(next_attempt)];
   return attempts > 1 && counted(attempts, "attempt");
 }

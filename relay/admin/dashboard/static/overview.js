@@ -11,7 +11,7 @@ import { href } from "./route.js";
 import { card, empty, heading, link, notice, table, tile } from "./widgets.js";
 
 const WAITING = { state: "queued,held" };
-const FAILED = { state: "failed" };
+const FAILED = { state: "failed", order: "finished" };
 const GROUNDS = {
   user_rate: "it is over its rate",
   untrusted: "it is neither logged in nor in trusted_networks",
@@ -27,7 +27,10 @@ async function condition() {
   return [
     status.problems.map((problem) => notice("bad", `New mail is refused: ${problem}.`)),
     status.only_to &&
-      notice("warn", `delivery.only_to is on: mail is sent only to ${status.only_to.join(", ") || "nobody"}.`),
+      notice(
+        "warn",
+        `delivery.only_to is on: mail is sent only to ${status.only_to.join(", ") || "nobody"}.`,
+      ),
     status.turned_away.map(({ reason, who, refusals }) =>
       notice("warn", `${who} was refused ${counted(refusals, "time")}: ${GROUNDS[reason]}.`),
     ),
@@ -48,6 +51,9 @@ async function condition() {
 
 function tiles({ queued, held, oldest, recent, inbound_connections, outbound_connections }) {
   const period = `last ${roughly(recent.seconds)}`;
+  // Each tile leads to the mail that it counts.
+  const span = `${recent.seconds}s`;
+  const finished = (state) => href("messages", { state, finished_within: span, order: "finished" });
   const linked = (label, value, note, target) => tile(label, value, note, { href: target });
   return h(
     "div.tiles",
@@ -63,9 +69,9 @@ function tiles({ queued, held, oldest, recent, inbound_connections, outbound_con
       oldest ? "of queued mail" : "nothing is late",
       href("messages", { state: "queued", order: "oldest" }),
     ),
-    linked("Accepted", number(recent.accepted), period, href("messages")),
-    linked("Delivered", number(recent.delivered), period, href("messages", { state: "delivered" })),
-    linked("Failed", number(recent.failed), period, href("messages", FAILED)),
+    linked("Accepted", number(recent.accepted), period, href("messages", { newer_than: span })),
+    linked("Delivered", number(recent.delivered), period, finished("delivered")),
+    linked("Failed", number(recent.failed), period, finished("failed")),
     linked(
       "Connections out",
       number(outbound_connections),
@@ -91,16 +97,16 @@ function charts(minutes, { queued, held }) {
 }
 
 async function causes() {
-  const found = await get("v1/queue/groups", { by: "cause", limit: 6 });
+  const found = await get("v1/queue/groups", { by: "why" });
   return card(
     "Why mail waits",
     link(href("messages", { ...WAITING, by: "reply" }), "By reply"),
-    found.total ? groupTable(found, "cause", WAITING) : empty("The queue is empty."),
+    found.total ? groupTable(found, "why", WAITING) : empty("The queue is empty."),
   );
 }
 
 async function failures() {
-  const { recipients } = await get("v1/queue", { ...FAILED, order: "newest", limit: 5 });
+  const { recipients } = await get("v1/queue", { ...FAILED, limit: 5 });
   return card(
     "Newest mail that failed",
     link(href("messages", FAILED), "All"),
@@ -108,7 +114,10 @@ async function failures() {
       ? empty("Nothing has failed.")
       : table(recipients, (row) => row.queue_id + row.recipient, {
           Recipient: (row) => link(href(`messages/${row.queue_id}`), row.recipient),
-          Why: (row) => CAUSES[row.cause] ?? words(row.reason),
+          Why: (row) => [
+            row.reason === "suppressed" ? "Suppressed" : (CAUSES[row.cause] ?? words(row.reason)),
+            row.resent_as && h("small", link(href(`messages/${row.resent_as}`), "resent")),
+          ],
           Failed: (row) => relative(row.finished),
         }),
   );

@@ -18,7 +18,8 @@ export function href(path, fields = {}) {
   return `#/${path}${queryOf(fields)}`;
 }
 
+/** The page has changed by the time that this returns. */
 export function go(target) {
-  if (location.hash === target) dispatchEvent(new Event("hashchange"));
-  else location.hash = target;
+  if (location.hash !== target) history.pushState(null, "", target);
+  dispatchEvent(new Event("hashchange"));
 }

@@ -9,14 +9,17 @@ export function isWebAddress(text) {
   return /^https?:\/\//i.test(text);
 }
 
-export function sandboxed(html) {
+/** `images` has a data: URL for each Content-ID, which the HTML names as in RFC 2392. */
+export function sandboxed(html, images) {
+  const inline = (reference, name) => images.get(name) ?? images.get(unescape(name)) ?? reference;
+  const whole = html.replace(/cid:([^\s"'<>)&]+)/gi, inline);
   // The same origin lets this page fill and measure the frame. Never add allow-scripts to it.
   const frame = h("iframe", {
     src: "dashboard/frame.html",
     sandbox: "allow-same-origin",
     title: "The mail's HTML",
   });
-  frame.addEventListener("load", () => fill(frame, html), { once: true });
+  frame.addEventListener("load", () => fill(frame, whole), { once: true });
   return [frame, h("p.footnote", "Scripts, remote images and remote styles are off.")];
 }
 
@@ -33,5 +36,7 @@ function fill(frame, html) {
     const target = event.target.closest("a, area")?.getAttribute("href")?.trim();
     if (isWebAddress(target)) open(target, "_blank", "noreferrer");
   });
-  frame.height = root.scrollHeight;
+  const fit = () => (frame.height = root.scrollHeight);
+  root.addEventListener("load", fit, { capture: true }); // Each image makes it longer.
+  fit();
 }

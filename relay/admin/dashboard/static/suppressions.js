@@ -1,12 +1,25 @@
 // The addresses that are sent nothing.
 
-import { get, post, request } from "./api.js";
-import { ask, perform } from "./dialog.js";
+import { get, getFile, post, request } from "./api.js";
+import { ask, perform, tell } from "./dialog.js";
 import { h } from "./dom.js";
-import { counted, relative } from "./format.js";
+import { counted, moment, momentAndRelative, number, relative, zoned } from "./format.js";
 import { live } from "./live.js";
+import { endField } from "./previews.js";
 import { given, href } from "./route.js";
-import { button, download, empty, field, heading, link, pager, reply, searchForm, table } from "./widgets.js";
+import {
+  button,
+  download,
+  empty,
+  field,
+  heading,
+  link,
+  notice,
+  pager,
+  reply,
+  searchForm,
+  table,
+} from "./widgets.js";
 
 const PAGE = 50;
 const REASONS = {
@@ -19,14 +32,22 @@ const REASONS = {
 
 export function suppressionsPage({ search, cursor }) {
   const load = async () => {
-    const { suppressions, cursor: next } = await get("v1/suppressions", { search, cursor, limit: PAGE });
+    const found = await get("v1/suppressions", { search, cursor, limit: PAGE });
     const nothing = search
       ? empty("No suppressed address matches.")
       : empty(
           "No address is suppressed.",
           "Those that do not exist, stay full or complain are listed by themselves.",
         );
-    return [h("div.card.suppressions", suppressions.length ? entries(suppressions) : nothing), pager(next)];
+    return [
+      !found.enabled &&
+        notice(
+          "warn",
+          "Suppression is off, as suppression.enabled is false. No entry stops mail, and none is added.",
+        ),
+      h("div.card.suppressions", found.suppressions.length ? entries(found) : nothing),
+      pager(found.cursor),
+    ];
   };
   return [
     heading(
@@ -40,17 +61,17 @@ export function suppressionsPage({ search, cursor }) {
   ];
 }
 
-function entries(suppressions) {
+function entries({ suppressions, enabled }) {
   return table(suppressions, (one) => `${one.address} ${one.reason} ${one.sender_domain}`, {
     Address: (one) => link(href("messages", { recipient: one.address }), one.address),
     Reason: ({ reason, sender_domain }) => [
       REASONS[reason][0],
-      h("small", REASONS[reason][1], sender_domain && ` from ${sender_domain}`),
+      h("small", enabled ? REASONS[reason][1] : "stops nothing", sender_domain && ` from ${sender_domain}`),
     ],
     Detail: (one) => reply(one.detail),
     Listed: (one) => one.created && relative(one.created),
-    Ends: (one) => (one.expires ? relative(one.expires) : "never"),
-    Actions: (one) => button("Remove…", () => remove(one.address)),
+    Ends: (one) => (one.expires ? [relative(one.expires), h("small", moment(one.expires))] : "never"),
+    Actions: (one) => button("Remove…", () => remove(one)),
   });
 }
 
@@ -58,48 +79,85 @@ function add() {
   ask({
     title: "Suppress an address",
     body: [
-      h("p", "It is sent nothing, not even mail that is already waiting. *@example.net lists a whole domain."),
+      h(
+        "p",
+        "It is sent nothing, not even mail that is already waiting. *@example.net lists a whole domain.",
+      ),
       field("Address", "address", { required: true, inputmode: "email" }),
-      field("For how long", "expires", { placeholder: "Like 30d. Empty: until removed" }),
+      endField("expires", "Without an end, it lasts until it is removed."),
       field("Note", "detail"),
     ],
     confirm: "Suppress",
     work: async (entry) => {
-      await post("v1/suppressions", { entries: [given(entry)] });
-      return `Suppressed ${entry.address}.`;
+      const added = await post("v1/suppressions", {
+        entries: [given({ ...entry, expires: zoned(entry.expires) })],
+      });
+      if (added.listed_for_longer)
+        return `${entry.address} is already listed for longer, and that entry stays.`;
+      return [
+        `Suppressed ${entry.address} until `,
+        added.expires ? momentAndRelative(added.expires) : "removed",
+        ".",
+      ];
     },
   });
 }
 
-function remove(address) {
+function remove({ address, reason, sender_domain }) {
+  const which = `${REASONS[reason][0]}${sender_domain && `, about mail from ${sender_domain}`}`;
   ask({
-    title: `Remove ${address}?`,
-    body: h("p", "It can be sent mail again, and its bounces and complaints are forgotten."),
+    title: `Remove this entry for ${address}?`,
+    body: [
+      h("p", h("strong", which)),
+      h("p", "Only this entry is forgotten. Any other for the address stays."),
+    ],
     confirm: "Remove",
     work: async () => {
-      const answer = await request("DELETE", `v1/suppressions/${encodeURIComponent(address)}`);
-      const { still_listed_as: domain } = await answer.json();
-      return domain ? `Removed ${address}, but ${domain} is still listed.` : `Removed ${address}.`;
+      // An empty sender domain names the entry for all senders, so it must be sent too.
+      const only = new URLSearchParams({ reason, sender_domain });
+      const answer = await request("DELETE", `v1/suppressions/${encodeURIComponent(address)}?${only}`);
+      const { still_listed_as: domain, still_listed_for: reasons = [] } = await answer.json();
+      const left = [...reasons.map((one) => REASONS[one][0]), domain].filter(Boolean);
+      return `Removed the entry. ${address} ${left.length ? `is still listed: ${left.join("; ")}` : "has no other"}.`;
     },
   });
 }
 
 function importFile() {
+  const reasons = Object.entries(REASONS).map(([reason, [name, effect]]) => [reason, `${name}: ${effect}`]);
   ask({
     title: "Import addresses",
-    body: field("A CSV file in UTF-8, or one address a line", "file", { type: "file", required: true }),
+    body: [
+      field("A CSV file in UTF-8, or one address a line", "file", { type: "file", required: true }),
+      field("Reason, for lines that give none", "reason", { options: Object.fromEntries(reasons) }),
+    ],
     confirm: "Import",
-    work: async ({ file }) => {
-      const { imported, bad_lines: bad, left_out } = await post("v1/suppressions/import", file);
-      const done = `Imported ${counted(imported, "address", "addresses")}.`;
-      if (!bad.length) return done;
-      throw new Error(
-        `${done} ${counted(left_out, "line")} left out, first line ${bad[0].line}: ${bad[0].problem}`,
-      );
+    work: async ({ file, reason }, dialog) => {
+      const done = await post(`v1/suppressions/import?reason=${reason}`, file);
+      const summary = [
+        `Imported ${counted(done.imported, "address", "addresses")}.`,
+        done.already_listed > 0 &&
+          ` Already listed, or repeated in the file: ${number(done.already_listed)}.`,
+      ];
+      dialog.close();
+      if (done.left_out) tell(`${counted(done.left_out, "line")} left out`, h("p", summary), badLines(done));
+      return summary;
     },
   });
 }
 
+function badLines({ bad_lines, left_out }) {
+  const text = bad_lines.map(({ line, problem }) => `Line ${line}: ${problem}\n`).join("");
+  return [
+    h("pre.lines", { tabindex: 0 }, text),
+    left_out > bad_lines.length && h("p.quiet", `These are the first ${number(bad_lines.length)}.`),
+    h(
+      "p",
+      button("Save this list", () => download("lines-left-out.txt", text)),
+    ),
+  ];
+}
+
 async function exportAll() {
-  download("suppressions.csv", await (await request("GET", "v1/suppressions/export")).blob());
+  download("suppressions.csv", await getFile("v1/suppressions/export"));
 }

@@ -19,9 +19,11 @@ export function badge(state) {
   return h(`span.badge.${toneOf(state)}`, state === "ok" ? "OK" : words(state));
 }
 
-/** What was heard of a recipient after its delivery. */
-export function feedbackBadges({ feedback }) {
-  return feedback.map((type) => [badge(type), " "]);
+/** A recipient's state, and what was heard after its delivery. Mail that bounced was not delivered. */
+export function stateBadges({ state, waits_for, feedback }) {
+  const undone = feedback.includes("bounced") ? ["delivered", "confirmed"] : [];
+  const all = [waits_for === "sending" ? "sending" : state, ...feedback];
+  return all.filter((one) => !undone.includes(one)).map((one) => [badge(one), " "]);
 }
 
 export function heading(title, ...beside) {
@@ -96,14 +98,34 @@ export function here(changes) {
   return href(id ? `${page}/${id}` : page, { ...query, cursor: "", ...changes });
 }
 
+/** Searches for what has been typed, if that has not been done, so that it is neither lost nor ignored. */
+export function applyTyped(changes = {}) {
+  const form = document.querySelector("form.search");
+  const wanted = { ...(form && valuesOf(form)), ...changes };
+  const { query } = currentRoute();
+  if (Object.entries(wanted).some(([name, value]) => value !== (query[name] ?? ""))) go(here(wanted));
+  return currentRoute().query;
+}
+
 export function tabs(name, chosen, labels) {
+  const choose = (value) => (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    if (value === chosen) applyTyped({ cursor: "" });
+    else applyTyped({ [name]: value });
+  };
   return h(
     "nav.tabs",
     { "aria-label": words(name) },
     Object.entries(labels).map(([value, label]) =>
       h(
         "a",
-        { id: `tab-${value}`, href: here({ [name]: value }), "aria-current": value === chosen && "true" },
+        {
+          id: `tab-${value}`,
+          href: here({ [name]: value }),
+          "aria-current": value === chosen && "true",
+          onclick: choose(value),
+        },
         label,
       ),
     ),
@@ -139,6 +161,17 @@ export function field(label, name, { options, value, ...attributes } = {}) {
         ...attributes,
       });
   return h("label", h("span", label), control);
+}
+
+/** One of a few, each with a sentence. The first is chosen to begin with. */
+export function choice(legend, name, options) {
+  return h(
+    "fieldset",
+    h("legend", legend),
+    Object.entries(options).map(([value, text], index) =>
+      h("label.choice", h("input", { type: "radio", name, value, checked: index === 0 }), text),
+    ),
+  );
 }
 
 export function valuesOf(form) {
