@@ -27,7 +27,7 @@ def with_tables(page: str) -> str:
 
 
 def generated() -> dict[Path, str]:
-    pages = [ROOT / "docs" / name for name in ("settings.md", "applications.md")]
+    pages = [ROOT / "docs" / name for name in ("settings.md", "sendmail.md")]
     files = {page: with_tables(page.read_text("utf-8")) for page in pages}
     return files | {ROOT / "config" / "relay.example.toml": example_file()}
 

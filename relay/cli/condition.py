@@ -108,7 +108,8 @@ def _rates(recent: Recent) -> str:
 @click.command()
 @click.option("--timeout", type=DURATION, help="Give up after so long, with exit code 1. Default: never.")
 @click.option("--undo", is_flag=True, help="Take new mail again.")
-def drain(timeout: str | None, undo: bool) -> None:
+@click.option("--due", is_flag=True, help="For a stop hook: wait only for mail that this relay can send now.")
+def drain(timeout: str | None, undo: bool, due: bool) -> None:
     """Refuse new mail with 4xx, and wait until the queue is empty.
 
     The relay goes on refusing until `relay drain --undo` or its next start.
@@ -118,24 +119,29 @@ def drain(timeout: str | None, undo: bool) -> None:
         output.report(link.call(catalog.UNDRAIN, Nothing()), "The relay takes new mail again.")
         return
     ends = time.monotonic() + (parse_duration(timeout) if timeout else float("inf"))
-    left = link.call(catalog.DRAIN, Drain())
-    if left.queued or left.held:
+    left = link.call(catalog.DRAIN, Drain(due=due))
+    if _must_wait(left):
         output.note(f"New mail is refused. Waiting for {_left(left)}.")
     try:
-        while (left.queued or left.held) and (seconds := ends - time.monotonic()) > 0:
+        while _must_wait(left) and (seconds := ends - time.monotonic()) > 0:
             output.progress(f"{_left(left)} left")
-            left = link.call(catalog.DRAIN, Drain(wait=f"{min(seconds, 1):.3f}s"))
+            left = link.call(catalog.DRAIN, Drain(wait=f"{min(seconds, 1):.3f}s", due=due))
     except KeyboardInterrupt:
         pass
     output.progress("")
     still = "New mail is refused until `relay drain --undo` or the next start."
-    if not (left.queued or left.held):
-        output.report(left, f"The queue is empty. {still}")
+    if not _must_wait(left):
+        rest = f"Left in the queue: {_left(left)}." if left.queued or left.held else "The queue is empty."
+        output.report(left, f"{rest} {still}")
         return
     output.report(
         left, f"Still waiting: {_left(left)}. See why with `relay queue list --group-by reply`. {still}"
     )
     raise click.exceptions.Exit(1)
+
+
+def _must_wait(left: Draining) -> bool:
+    return left.sending if isinstance(left.sending, bool) else bool(left.queued or left.held)
 
 
 def _left(left: Draining) -> str:

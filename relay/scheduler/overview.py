@@ -101,6 +101,16 @@ class Overview:
     def slow_connections(self) -> list[SlowConnection]:
         return [slow for _, slow in self._slow_by_job()]
 
+    async def is_sending(self) -> bool:
+        """Whether mail is on its way, or waits only for its pace. In a cluster the others take it over."""
+        if self._share().is_shared:
+            return False
+        async for lane in _lanes(self._own):
+            is_free = not lane.waits or any(wait.why in (Why.SLOWED, Why.LIMITED) for wait in lane.waits)
+            if lane.busy or (is_free and (lane.waiting or lane.has_work(self._clock.now()))):
+                return True
+        return False
+
     # The whole queue.
 
     async def load(self) -> Load:

@@ -70,6 +70,10 @@ class DataFolder:
         try:
             if not folder.is_dir():
                 folder.mkdir(0o700)
+                if (
+                    os.geteuid() == 0
+                ):  # Root may run mailq on a stopped queue, and the relay needs this after.
+                    os.lchown(folder, self.path.stat().st_uid, -1)
                 sync_paths(self.path)
         except OSError as error:
             raise StoreError(f"cannot make {folder}: {error.strerror}") from None

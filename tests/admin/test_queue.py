@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from relay.admin.operations import queue_changes
+from relay.core.units import format_time
 from relay.store import search
 from relay.testing import Gate
 from tests.admin.api import FULL, api_of
@@ -184,3 +185,20 @@ def test_drain_refuses_mail_and_returns_when_the_queue_is_empty(relay, api):
         assert drained.result(10)["queued"] == 0
     assert not api.request("DELETE", "/v1/drain").json["draining"]
     api.submit()
+
+
+def test_a_drain_for_a_stop_waits_only_for_mail_that_can_go_now(relay, api):
+    api.post("/v1/destinations/pause", destination="paused.test")
+    relay.send(["greylist@example.net", "a@paused.test"])
+    relay.send(headers={"X-Relay-Send-At": format_time(relay.now() + 30 * 86400)})
+    relay.settle()
+    relay.sink.on("end", gate := Gate())
+    relay.send()
+    assert api.post("/v1/drain", due=True)["sending"]
+    gate.open()
+    assert api.post("/v1/drain", due=True, wait="1m") == {
+        "draining": True,
+        "queued": 3,
+        "held": 0,
+        "sending": False,
+    }

@@ -153,6 +153,7 @@ def test_send_reports_the_fate(relay, cli):
 def test_drain_says_what_is_left(relay, cli, deferred):
     cli("queue", "hold", deferred[0])
     assert "3 recipients (1 held" in cli("drain", "--timeout", "10ms", status=1).stdout
+    assert "Left in the queue: 3 recipients" in cli("drain", "--due").stdout
     assert "draining" in cli("send", "ana@example.net", status=1).stderr
     cli("queue", "cancel", "--all")
     assert "empty" in cli("drain").stdout

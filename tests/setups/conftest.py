@@ -16,7 +16,7 @@ def play(start_relay, tmp_path, pki, tokens):
     def play(text):
         raw = aimed_at_loopback(text, tmp_path, pki, tokens[0])
         relay = start_relay(mx=True, **raw)
-        for route in raw.get("routes", ()):
+        for route in (one for one in raw.get("routes", ()) if "hosts" in one):
             name = route["hosts"][0].partition(":")[0]
             provider = relay.sinks[name]
             provider.tls = pki.serving(name)

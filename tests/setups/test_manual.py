@@ -1,6 +1,7 @@
 """The set-ups of docs/setups.md, and the other settings in the manual."""
 
 import http.client
+import io
 import itertools
 import json
 import smtplib
@@ -8,12 +9,10 @@ import tomllib
 
 import pytest
 
-from relay.cli.sendmail_client import Submission
-from relay.cli.sendmail_message import Letter
-from relay.cli.sendmail_options import read_options
+from relay.cli import sendmail
 from relay.config import defaults
 from relay.config.load import build_settings
-from relay.config.sendmail import Sendmail, load_sendmail
+from relay.config.sendmail import Sendmail
 from relay.config.tables import read_table
 from tests.config.loading import ROOT, loaded
 from tests.setups.playing import SECRET, examples
@@ -45,7 +44,7 @@ def test_an_application_behind_ses_with_a_fallback(play):
     assert not relay.events("failed") and not relay.events("suppressed")
 
 
-def test_forty_servers_cron_mail_through_microsoft_365(play, tokens, tmp_path):
+def test_forty_servers_cron_mail_through_microsoft_365(play, tokens, tmp_path, monkeypatch):
     central, on_each_server = examples("setups.md", "Forty servers")
     relay = play(central)
     microsoft = relay.sinks[MICROSOFT]
@@ -58,13 +57,14 @@ def test_forty_servers_cron_mail_through_microsoft_365(play, tokens, tmp_path):
         ),
     )
 
+    monkeypatch.setenv("RELAY_SENDMAIL_CONFIG", str(file := tmp_path / "sendmail.toml"))
+    monkeypatch.setenv("RELAY_SENDMAIL_URL", f"smtp://{relay.addresses[0]}")
+
     def cron(server, recipient="root"):
-        file = tmp_path / "sendmail.toml"
-        file.write_text(on_each_server.replace("web1", server))
-        environ = {"RELAY_SENDMAIL_CONFIG": str(file), "RELAY_SENDMAIL_URL": f"smtp://{relay.addresses[0]}"}
-        options = read_options(["-FCronDaemon", "-i", "-B8BITMIME", "-oem", recipient])
+        file.write_text(on_each_server.replace("web1", server).replace("/var/spool/relay", "spool"))
         text = f"From: root (Cron Daemon)\nTo: {recipient}\nSubject: Cron <root@{server}> backup\n\nDone\n"
-        Submission(Letter(text.encode(), options), options, load_sendmail(None, environ)).attempt()
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+        assert sendmail.main(["-FCronDaemon", "-i", "-B8BITMIME", "-oem", recipient], None) == 0
 
     for number in range(40):
         cron(f"web{number}")
@@ -92,6 +92,18 @@ def test_forty_servers_cron_mail_through_microsoft_365(play, tokens, tmp_path):
     assert microsoft.delivered[41:] == ["late@example.com"]
 
 
+def test_a_provider_with_one_domain_by_mx_and_an_archive(play):
+    relay = play(examples("setups.md", "A provider, with one domain")[0])
+    direct = relay.add_mx("example.com", "mx.example.com")
+    relay.add_mx("archive.example.com", "mx.example.com")
+    relay.send(["bo@example.com", "ana@example.net"], headers={"X-Internal-Host": "db7"})
+    relay.settle()
+    (outside,) = relay.sinks["smtp.provider.example"].mail
+    assert sorted(direct.delivered) == ["all@archive.example.com", "bo@example.com"]
+    assert all(b"db7" in mail.raw for mail in direct.mail) and b"db7" not in outside.raw
+    assert outside.recipients == ["ana@example.net"]
+
+
 def test_staging(play):
     relay = play(examples("setups.md", "Staging")[0])
     relay.send(["dev@example.com", "ana@example.net", "tester@example.net"], text="https://example.com/r/1")
@@ -114,7 +126,7 @@ def test_staging(play):
         relay.send("ana@example.net")
 
 
-@pytest.mark.parametrize("page", ["applications.md", "production.md", "settings.md"])
+@pytest.mark.parametrize("page", ["sendmail.md", "production.md", "settings.md"])
 def test_the_other_examples_load(page, tmp_path):
     for raw in map(tomllib.loads, examples(page)):
         if "url" in raw:

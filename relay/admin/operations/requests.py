@@ -126,6 +126,7 @@ class ShowMessage(Request, frozen=True, kw_only=True):
 
 class Drain(Request, frozen=True, kw_only=True):
     wait: Annotated[str, about("How long to wait for the queue to empty. Five minutes at most.")] = "0s"
+    due: Annotated[bool, about("Wait only while this relay has mail that can go now.")] = False
 
 
 # Destinations.

@@ -157,6 +157,7 @@ class Draining(Struct):
     draining: bool
     queued: int
     held: int
+    sending: bool | UnsetType = UNSET  # Given with `due`: some of it can still go now.
 
 
 # Destinations.

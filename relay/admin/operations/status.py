@@ -5,6 +5,8 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Final, NamedTuple
 
+import msgspec
+
 from relay.admin.operations.destinations import DestinationOperations
 from relay.admin.operations.long_poll import LongPolls
 from relay.admin.operations.problems import Problem, parsed
@@ -131,6 +133,9 @@ class StatusOperations:
     async def drain(self, request: Drain) -> Draining:
         parsed(parse_duration, request.wait, "wait")  # A refused request must not begin to drain.
         self._set_draining(True)
+        if request.due:
+            sending = await self._polls.until(self._overview.is_sending, lambda yes: not yes, request.wait)
+            return msgspec.structs.replace(await self._left(), sending=sending)
         await self._polls.until(self._overview.load, lambda load: not load.waiting, request.wait)
         return await self._left()
 
