@@ -10,6 +10,7 @@ from typing import Final
 
 import msgspec
 
+from relay.core.blocks import Block
 from relay.core.model import Cause, Outcome, Scope, Verdict
 
 DAY: Final = 86400.0
@@ -18,6 +19,7 @@ USUAL_STEPS: Final = (
     20_000, 27_000, 36_000, 48_000, 64_000, 85_000, 110_000, 150_000, 200_000, 260_000, 340_000,
 )  # fmt: skip
 _MOSTLY: Final = 0.75  # Below the `max_share` of bulk mail, so that bulk mail alone can warm an address up.
+_LONGEST_GREYLISTING: Final = 1800.0
 _REMEMBERED: Final = 30 * DAY  # A site forgets an address that has been silent for about so long.
 
 
@@ -70,13 +72,20 @@ def forgotten_at(progress: Progress, steps: Sequence[int]) -> float:
     return progress.day_ends + (_REMEMBERED if has_earned else 0)
 
 
-def is_objection(outcome: Outcome, *, site_limits_us: bool) -> bool:
+def is_lasting(block: Block | None, now: float) -> bool:
+    """Whether a site has put everything off for longer than greylisting would explain."""
+    return block is not None and block.closed and now >= block.since + _LONGEST_GREYLISTING
+
+
+def is_objection(outcome: Outcome, *, lasting: bool) -> bool:
     """Whether a site's reply is about our address, and not a mailbox, a message, a sender or its own health.
 
-    With `site_limits_us`, the site is known to limit our pace, so a deferral that gives no reason counts.
+    A deferral that gives no reason counts only as part of a `lasting` run.
     """
     if not outcome.answered or outcome.verdict in (Verdict.DELIVERED, Verdict.AGAIN):
         return False
     if outcome.cause in (Cause.REPUTATION, Cause.RATE_LIMITED):
         return outcome.scope in (Scope.SITE, Scope.HOSTS)
-    return site_limits_us and outcome.cause is Cause.OTHER and outcome.verdict is Verdict.RETRY
+    # RFC 3463 §3.8: X.7 is a matter of policy, even where the words say only to try again later.
+    is_policy = outcome.cause is Cause.SERVER_ERROR and outcome.status.startswith("4.7.")
+    return lasting and outcome.verdict is Verdict.RETRY and (is_policy or outcome.cause is Cause.OTHER)

@@ -13,7 +13,7 @@ from relay.core.blame import Advice
 from relay.core.ids import queue_id
 from relay.core.model import Cause, Content, Outcome, Recipient, Stage, Verdict
 from relay.core.verdict import quotable, trouble
-from relay.core.warm_up import is_objection
+from relay.core.warm_up import is_lasting, is_objection
 from relay.delivery.attempt import Attempt, Result, Stall
 from relay.delivery.session import Session
 from relay.delivery.stamps import Stamps
@@ -293,8 +293,8 @@ class Attempts:
             if greylisted and lane.key.source != placement.address:
                 change.moved |= {row.id: lane.key.kept_to(placement.address) for row in greylisted}
             used += len(rows) if outcome.verdict is Verdict.DELIVERED else len(greylisted)
-            limits_us = any(one.held_by and one.held_by.proved for one in given)
-            if not greylisted and is_objection(outcome, site_limits_us=limits_us):
+            lasting = any(is_lasting(one.held_by, transitions.now) for one in given)
+            if not greylisted and is_objection(outcome, lasting=lasting):
                 is_sites_own = self._health.speaks_for_site(job, outcome.host)
                 objection = quotable(outcome, job.batch.rows) if is_sites_own else objection
         if not warm_ups.counts(lane, placement):

@@ -18,6 +18,7 @@ from relay.config.settings import Settings
 from relay.core.blocks import Block, Pick, Stock
 from relay.core.keys import EVERYWHERE, FOREIGN_AUTHOR, NOWHERE, Key, Kind, LaneKey, Traits
 from relay.core.model import Cause, Recipient
+from relay.core.warm_up import is_lasting
 from relay.delivery.target import routes_of
 from relay.scheduler.blocks import Blocks
 from relay.scheduler.lane import Lane
@@ -83,8 +84,10 @@ class Holds:
                 waits += (wait,)
             if not diverts(lane, wait) or ((pause := self.overrides.get(wait.key)) and not pause.fallback):
                 break
-            if wait.why is Why.REFUSING:  # Asking again from another address would look like spam.
-                site_to_skip = placement.target.site
+            if wait.why is Why.REFUSING and not wait.overflows:
+                site_to_skip = (
+                    placement.target.site
+                )  # Asking again from another address would look like spam.
         return waits
 
     def is_clear(self, lane: Lane) -> bool:
@@ -160,7 +163,11 @@ class Holds:
         when, _ = block.turn(stock, now, urgent=lane.is_urgent)
         if when <= now:
             return None
-        return Wait(why_of(block, now), block.key, when, block, stock)
+        # Most of a new address's mail is bound to overflow anyway, so it must not queue up behind its pace.
+        is_warming = bool(placement.warm_up) and self.warm_ups.room(lane, placement, now) is not None
+        is_a_limit = block.proved or block.last.cause is Cause.RATE_LIMITED or is_lasting(block, now)
+        overflows = is_warming and (is_a_limit or lane.is_urgent)  # Else it may be greylisting.
+        return Wait(why_of(block, now), block.key, when, block, stock, overflows)
 
     def _limited(self, lane: Lane, placement: Placement, now: float) -> Wait | None:
         share = self._share(lane)
@@ -267,6 +274,8 @@ def key_elsewhere(lane: Lane, placement: Placement) -> Key:
 
 def diverts(lane: Lane, wait: Wait) -> bool:
     """Whether mail tries its next choice. It does not if the wait is only for a destination's pace."""
+    if wait.overflows:
+        return True
     if wait.why is Why.LIMITED and wait.key.destination == EVERYWHERE and wait.key.source:
         return lane.key.source != wait.key.source  # Greylisted mail would have to start again elsewhere.
     if wait.why is Why.REFUSING and wait.block:

@@ -31,6 +31,7 @@ class Wait(NamedTuple):
     until: float = NEVER  # When to ask again. If it is NEVER, whatever changes the answer wakes the lane.
     block: Block | None = None
     group: Hashable = None  # Lanes of one class that have the same key and group get the same answer.
+    overflows: bool = False  # The site slows an address that is warming up, so the mail may use another.
     hindrance: Hindrance | None = None
 
 

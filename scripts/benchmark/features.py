@@ -37,9 +37,13 @@ async def http(lab: Lab) -> Figures:
 
 async def sources(lab: Lab) -> Figures:
     """Sending from two addresses, against the system's choice"""
-    for what, steps in (("Two addresses", False), ("Two addresses, both warming up", [10**9])):
+    for what, load, steps in (
+        ("Two addresses", SMALL, False),
+        ("Two addresses, to 200 domains", replace(SMALL, domains=200), False),
+        ("Two addresses, both warming up", SMALL, [10**9]),
+    ):
         two = [{"address": f"127.0.5.{n}", "weight": n, "warm_up": steps} for n in (1, 2)]
-        _, _, ratio = await lab.compare(partial(_rate, lab), partial(_rate, lab, sources=two))
+        _, _, ratio = await lab.compare(partial(_rate, lab, load), partial(_rate, lab, load, sources=two))
         yield Figure(f"{what}, against none", 100 * ratio, "%")
 
 

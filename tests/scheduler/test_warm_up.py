@@ -134,6 +134,45 @@ def test_only_a_reply_about_our_address_is_an_objection(relay, sink, stage, repl
 
 
 @pytest.mark.relay(sources=BESIDE_OLD)
+@pytest.mark.parametrize(
+    ("reply", "within"),
+    [("421 4.7.0 Too many messages from your IP, rate limited", "1m"), ("451 4.7.1 Try again later", "40m")],
+)
+def test_mail_does_not_queue_behind_a_new_address_that_the_site_puts_off(relay, sink, reply, within):
+    sink.on("rcpt", lambda mail: reply if mail.client == NEW else None)
+    send_each(relay, people(30))
+    relay.advance(within)
+    assert clients(relay, sink) == {OLD: 30}
+
+
+@pytest.mark.relay(sources=BESIDE_OLD)
+@pytest.mark.parametrize("wait", [30, 240, 900])
+def test_greylisting_that_is_not_named_is_no_objection(relay, sink, wait):
+    first = {}
+
+    def answer(mail):
+        is_early = relay.now() < first.setdefault((mail.client, mail.recipient), relay.now()) + wait
+        return "451 4.7.1 Try again later" if is_early else None
+
+    sink.on("rcpt", answer)
+    assert day(relay, sink) == 5
+    relay.advance("1h")
+    assert at_site(relay)[0] == 2
+
+
+@pytest.mark.relay(sources=ALONE)
+@pytest.mark.parametrize(("reply", "step"), [("451 4.7.1 Try again later", 1), ("451 4.3.0 Local error", 2)])
+def test_a_long_run_of_deferrals_is_an_objection_unless_the_server_is_broken(relay, sink, reply, step):
+    day(relay, sink, 5)
+    sink.on("rcpt", reply)
+    send_each(relay, people(10))
+    relay.advance("20m")
+    assert at_site(relay)[0] == 2
+    relay.advance("20m")
+    assert at_site(relay)[0] == step
+
+
+@pytest.mark.relay(sources=BESIDE_OLD)
 def test_a_site_that_got_little_mail_is_forgotten_after_its_day(relay, sink):
     day(relay, sink, 1)
     relay.call(relay.app.scheduler.tidy)
