@@ -320,6 +320,7 @@ def about(block: Block) -> dict[str, object]:
         is_domains = block.last.scope is Scope.DOMAIN or block.last.cause in UNEXPLAINED
         if traits.domain and sender_domain is None and by_mx and is_domains:
             detail |= {"destination": traits.domain, "scope": "domain"}
+        detail["user"] = block.blamed_user
         detail["sender_domain"] = "" if sender_domain is None else sender_domain or "<>"
     return {name: value for name, value in detail.items() if value}
 
