@@ -28,6 +28,7 @@ from relay.delivery.protocol import ClientProtocol, cleaned
 from relay.delivery.target import Target, loop_to_ourselves
 from relay.delivery.tls.contexts import TlsContexts
 from relay.delivery.tls.dane import Dane
+from relay.delivery.tls.sessions import ResumingContext
 from relay.delivery.transaction import Connection, Peer
 
 _BASE64: Final = re.compile(r"[A-Za-z0-9+/=]{8,}")
@@ -76,6 +77,7 @@ class Handshake:
         self._needs_tls = target.tls in ("required", "verified") or dane is not None
         self.stage = Stage.CONNECT
         self._tries_tls = self._tries_ehlo = self._tries_plain = True
+        self._offered_session = False
 
     async def open(self, address: str) -> Connection:
         """Raises Unusable."""
@@ -97,6 +99,8 @@ class Handshake:
             if isinstance(error, Unusable) and self.stage is not Stage.TLS:
                 line.send(b"QUIT\r\n")  # RFC 5321 §4.1.1.10
             line.abort()
+            if isinstance(error, ssl.SSLError | ConnectionResetError):
+                self._blame_session()
             if isinstance(error, SMTPException | OSError):
                 raise self._failure(error, why, address) from None
             if isinstance(error, MissingSecret | TokenTrouble | ValueError):
@@ -114,7 +118,7 @@ class Handshake:
                 address,
                 self._port,
                 local_addr=(self._source, 0) if self._source else None,
-                ssl=self._context() if secured else None,
+                ssl=self._context_to_offer() if secured else None,
                 server_hostname=self._host if secured else None,
             )
         greeting = self._expect(2, await line.read_response(timeouts.greeting))
@@ -127,12 +131,17 @@ class Handshake:
                 is_proved = await self._start_tls(line)
                 extensions, mechanisms = await self._hello(line)  # TLS 1.3 may fail as late as this.
             except (SMTPException, OSError) as error:
+                if not isinstance(error, SMTPResponseException):
+                    self._blame_session()
                 if self._needs_tls:
                     raise self._policy_not_met(_tls_failure(error)) from None
                 self._tries_tls = False  # On a new connection, since some servers close after refusing.
                 raise _Reconnect from None
         elif self._needs_tls and not secured:
             raise self._policy_not_met("does not offer STARTTLS")
+        self._offered_session = False
+        if not self._dane and line.transport and (secure := line.transport.get_extra_info("ssl_object")):
+            self._context().keep(self._host, secure, self._tools.now(), is_route=bool(route))
         if route and route.username:
             await self._log_in(line, route, mechanisms)
         place, known = (address, self._port), self._tools.early_envelopes
@@ -164,7 +173,7 @@ class Handshake:
         self.stage, dane = Stage.TLS, self._dane
         name = dane.server_name if dane and not self._verifies else self._host
         line.insist_on_quiet()
-        await line.start_tls(self._context(), name, self._timeouts.connect)
+        await line.start_tls(self._context_to_offer(), name, self._timeouts.connect)
         line.forget_plain_text()
         if dane is None:
             return None
@@ -226,10 +235,22 @@ class Handshake:
         line.insist_on_quiet()
         return await line.execute_command(*words, timeout=self._timeouts.command)
 
-    def _context(self) -> ssl.SSLContext:
+    def _context(self) -> ResumingContext:
         route = self._target.route
         identity = (route.certificate, route.key) if route else (None, None)
-        return self._tools.contexts.client(self._verifies, *identity)
+        return self._tools.contexts.client(self._verifies, *identity, for_dane=self._dane is not None)
+
+    def _context_to_offer(self) -> ResumingContext:
+        context = self._context()
+        self._offered_session = context.has_session_for(self._host)
+        return context
+
+    def _blame_session(self) -> None:
+        """A host that cannot resume a session must not get its mail late, or in clear, for that."""
+        if self._offered_session:
+            self._offered_session = False
+            self._context().shun(self._host, self._tools.now())
+            raise _Reconnect from None
 
     def _expect(self, first_digit: int, response: SMTPResponse) -> SMTPResponse:
         if response.code // 100 == first_digit:

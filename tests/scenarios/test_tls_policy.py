@@ -208,3 +208,39 @@ def test_dane_outranks_a_policy(with_policy, pki):
     relay = with_policy("mx.test")
     with_tlsa(relay, pki.ca.issue_cert("mx.test"), record(3, pki.ca.cert_pem))
     assert fate(relay) == "waits: tls"
+
+
+def _on_new_connections(relay, sink, count):
+    fates = []
+    for _ in range(count):
+        fates.append(fate(relay))
+        relay.call(sink.disconnect)
+        relay.until(lambda: not sink.connections)
+    return fates
+
+
+@pytest.mark.parametrize("uvloop", [True, False])
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_a_regular_host_has_its_session_resumed(start_relay, pki, uvloop, version):
+    relay = start_relay(uvloop=uvloop, destinations={"*": {"tls": "verified"}})
+    context = pki.serving("mx.one.test")
+    context.maximum_version = version
+    assert _on_new_connections(relay, relay.add_mx("one.test", tls=context), 4) == ["tls"] * 4
+    assert context.session_stats()["hits"] == 2
+
+
+@pytest.mark.parametrize("level", ["opportunistic", "verified"])
+def test_a_host_that_fails_to_resume_still_gets_its_mail_over_tls(start_relay, pki, level):
+    relay = start_relay(destinations={"*": {"tls": level}})
+    context, handshakes = pki.serving("mx.one.test"), []
+
+    def fail_the_third(*_):
+        handshakes.append(None)
+        return ssl.ALERT_DESCRIPTION_INTERNAL_ERROR if len(handshakes) == 3 else None
+
+    context.sni_callback = fail_the_third
+    assert _on_new_connections(relay, relay.add_mx("one.test", tls=context), 5) == ["tls"] * 5
+    assert (len(handshakes), context.session_stats()["hits"]) == (
+        6,
+        1,
+    )  # Only the third was offered a session.

@@ -16,11 +16,11 @@ _LEADING_DOT: Final = re.compile(rb"\n\.")  # Scans in a third of the time that 
 
 def has_long_line(body: Body, start: int = 0, end: int | None = None) -> bool:
     end = len(body) if end is None else end
-    while end - start > LONGEST_LINE:
-        start = body.rfind(b"\n", start, min(end, start + LONGEST_LINE + 2)) + 1
-        if not start:
+    last_break, reach = body.rfind, LONGEST_LINE + 2
+    while end - start > reach:
+        if not (start := last_break(b"\n", start, start + reach) + 1):
             return True
-    return False
+    return end - max(start, last_break(b"\n", start, end) + 1) > LONGEST_LINE
 
 
 def is_utf8(pieces: Iterable[bytes]) -> bool:

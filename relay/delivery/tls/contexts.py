@@ -8,6 +8,7 @@ from typing import Final
 from relay.config.errors import blamed_on
 from relay.config.settings import Listener
 from relay.config.watched import Watched
+from relay.delivery.tls.sessions import ResumingContext
 
 _OP_LEGACY_SERVER_CONNECT: Final = 0x4  # The ssl module names it from Python 3.12.
 # For TLS 1.2, best first. Python's own list lacks CBC with SHA-1 and RSA key exchange, which are all that
@@ -20,20 +21,28 @@ class TlsContexts:
 
     def __init__(self, ca_file: Path | None) -> None:
         self._ca_file = ca_file
-        self._contexts: dict[tuple[bool, Path | None, Path | None], Watched[ssl.SSLContext]] = {}
+        self._contexts: dict[tuple[bool, Path | None, Path | None, bool], Watched[ResumingContext]] = {}
 
     def client(
-        self, verify: bool, certificate: Path | None = None, key: Path | None = None
-    ) -> ssl.SSLContext:
-        """Raises ValueError, naming the file, if one has never been usable."""
-        watched = self._contexts.get((verify, certificate, key))
+        self,
+        verify: bool,
+        certificate: Path | None = None,
+        key: Path | None = None,
+        *,
+        for_dane: bool = False,
+    ) -> ResumingContext:
+        """Raises ValueError, naming the file, if one has never been usable.
+
+        DANE has contexts of its own, which are given no sessions: a resumed one lacks the host's chain.
+        """
+        watched = self._contexts.get((verify, certificate, key, for_dane))
         if watched is None:
             files = (self._ca_file if verify else None, certificate, key)
             watched = Watched(files, lambda: self._build(verify, certificate, key))
-            self._contexts[verify, certificate, key] = watched
+            self._contexts[verify, certificate, key, for_dane] = watched
         return watched.current()
 
-    def _build(self, verify: bool, certificate: Path | None, key: Path | None) -> ssl.SSLContext:
+    def _build(self, verify: bool, certificate: Path | None, key: Path | None) -> ResumingContext:
         context = _verifying(self._ca_file) if verify else _lenient()
         if certificate:
             _identify(context, certificate, key)
@@ -70,9 +79,9 @@ def _serving(certificate: Path, key: Path | None, legacy: bool) -> ssl.SSLContex
     return context
 
 
-def _verifying(ca_file: Path | None) -> ssl.SSLContext:
+def _verifying(ca_file: Path | None) -> ResumingContext:
     # Not create_default_context, whose strictness depends on the version of Python.
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context = ResumingContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_2  # RFC 8461 §7.2.
     context.hostname_checks_common_name = False  # RFC 8461 §4.2.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Whatever is listed is trusted, root or not.
@@ -87,9 +96,9 @@ def _verifying(ca_file: Path | None) -> ssl.SSLContext:
     return context
 
 
-def _lenient() -> ssl.SSLContext:
+def _lenient() -> ResumingContext:
     """The alternative is plain text, so weak encryption is better than a failed handshake (RFC 7435 §3)."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context = ResumingContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
     context.minimum_version = ssl.TLSVersion.MINIMUM_SUPPORTED
