@@ -1,7 +1,6 @@
 """`relay queue`."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Final, TypeVar, get_args
 
@@ -37,13 +36,6 @@ _MOST_LISTED: Final = 20
 _ASKS_FIRST: Final = {
     "cancel": "Cancel {} for good?",
     "resend": "Send to {} again?",
-}
-_STILL_WAITING: Final = {
-    "scheduled": "its sender set a later time",
-    "paused": "an operator paused its destination or class",
-    "limited": "its destination has reached a limit",
-    "route": "it needs a route that rewrites its From field",
-    "suppressed": "the address is suppressed, so it will fail",
 }
 _DONE: Final = {
     "retry": "Retrying {} now.",
@@ -244,7 +236,7 @@ def _add(done: Changed, step: Changed) -> None:
     done.changed += step.changed
     done.in_flight += step.in_flight
     done.pending += step.pending
-    done.still_waiting = Counter(done.still_waiting) + Counter(step.still_waiting)
+    done.note_still_waiting(step.still_waiting)
     done.skipped += step.skipped
     done.resent += step.resent
 
@@ -253,13 +245,13 @@ def _print_changed(action: str, done: Changed) -> None:
     if output.wants_json():
         output.print_json(done)
         return
-    moved = done.changed - sum(done.still_waiting.values()) if action == "retry" else done.changed
+    moved = done.changed - sum(one.recipients for one in done.still_waiting if action == "retry")
     if moved > 0:
         output.say(_DONE[action].format(counted(moved, "recipient")))
     elif not (done.still_waiting or done.in_flight or done.pending or done.skipped):
         output.say(f"Nothing to {action}: no mail matches.")
-    for why, count in done.still_waiting.items():
-        output.say(f"Not sent now, because {_STILL_WAITING[why]}: {count:,}.")
+    for one in done.still_waiting:
+        output.say(f"Not sent now, because {one.because}: {one.recipients:,}.")
     for resent in done.resent[:_MOST_LISTED]:
         output.say(f"  {resent.original} is now {resent.queue_id}")
     if done.in_flight:

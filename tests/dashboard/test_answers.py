@@ -40,7 +40,7 @@ def test_mail_that_bounced_was_refused_or_went_to_an_alias_is_found_as_such(rela
     relay.wait_for_event("refused")
 
     assert found(page, "messages?state=bounced") == [ANA]
-    assert [badge.text for badge in page.all("main .badge")] == ["Bounced"]
+    assert [badge.text for badge in page.all("main .badge")] == ["Bounced"] and "5.1.1" in page.rows()[0]
     page.click(ANA)
     page.sees("It bounced later", ".fate")
     assert [badge.text for badge in page.all("main .badge")] == ["Bounced"]

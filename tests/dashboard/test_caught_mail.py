@@ -50,6 +50,8 @@ def test_a_search_says_that_nothing_matches_and_is_kept_on_the_way_back(relay, p
     relay.send("ana@example.net", subject="Your code")
     relay.send("bo@example.net", subject="Your receipt")
     relay.settle()
+    page.go("messages")
+    page.sees("Not sent", ".messages")
     page.go("caught?search=nobody")
     page.sees("No caught mail matches")
     page.go("caught?search=CODE")

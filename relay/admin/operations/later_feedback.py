@@ -12,6 +12,11 @@ def kinds_of(later: Sequence[Later]) -> list[str]:
     return list(dict.fromkeys(one.type for one in later))
 
 
+def bounce_in(later: Sequence[Later]) -> str:
+    details = [one.detail for one in later if one.type == EventType.BOUNCED]
+    return str(details[-1].get("reply") or details[-1].get("status") or "") if details else ""
+
+
 def told(later: Later, present: Present) -> str:
     at = present.at(later.time)
     if later.type == EventType.CONFIRMED:

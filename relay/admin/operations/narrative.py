@@ -70,7 +70,7 @@ def narrate(row: Recipient, outlook: Outlook, present: Present) -> str:
 def _ended(row: Recipient, outlook: Outlook, present: Present) -> str:
     at = present.at(row.finished)
     if row.state is State.DELIVERED and not row.host:
-        return f"Captured at {at} and not sent, as the address is outside delivery.only_to."
+        return f"Ended at {at} without being sent. {row.reply}."  # It was caught, or discarded by an alias.
     if row.state is State.DELIVERED:
         tries = f", at attempt {row.attempts}" if row.attempts > 1 else ""
         return f"Delivered to {row.host} at {at}{tries}."

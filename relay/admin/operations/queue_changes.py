@@ -1,5 +1,6 @@
 """Retry, hold, release, cancel and resend, a few hundred recipients at a time so that mail keeps flowing."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Final, Literal
 
@@ -13,7 +14,7 @@ from relay.admin.operations.problems import invalid
 from relay.admin.operations.queue_views import QueueViews, unknown_message
 from relay.admin.operations.requests import ChangeQueue
 from relay.admin.operations.resends import Resends
-from relay.admin.operations.results import Breakdown, Changed, Skipped
+from relay.admin.operations.results import Breakdown, Changed, Skipped, StillWaiting
 from relay.clock import Clock
 from relay.core import model
 from relay.core.ids import queue_id
@@ -29,7 +30,16 @@ _FOUND_AT_ONCE: Final = 5000
 _READ_AT_ONCE: Final = 1000
 _CHANGED_AT_ONCE: Final = 250
 _GROUPS_SHOWN: Final = 8
-_OUTLAST_A_RETRY: Final = ("scheduled", "paused", "limited", "route", "user", "domain", "key", "suppressed")
+_OUTLAST_A_RETRY: Final = {
+    "scheduled": "its sender set a later time",
+    "paused": "an operator paused its destination or class",
+    "limited": "its destination has reached a limit",
+    "route": "it needs a route that rewrites its From field",
+    "user": "its user is suspended or removed",
+    "domain": "its sender's domain may not be used",
+    "key": "its DKIM key cannot be used",
+    "suppressed": "the address is suppressed",
+}
 # An action also applies to mail that an earlier, pending action is about to bring into its state.
 _FOLLOWS: Final = {"retry": model.Action.RELEASE, "hold": model.Action.RELEASE, "release": model.Action.HOLD}
 
@@ -125,7 +135,7 @@ class QueueChanges:
             )
             return
         if action in ("retry", "release"):
-            await self._count_still_waiting(ids, done.still_waiting)
+            done.note_still_waiting(await self._still_waiting(ids))
         # A destination's back-off protects everyone's mail, so only an operator's retry cuts it short.
         asked = model.Action.WAKE if by_user and action == "retry" else model.Action(action)
         for start in range(0, len(ids), _CHANGED_AT_ONCE):
@@ -134,14 +144,16 @@ class QueueChanges:
             done.in_flight += acted.in_flight
             done.pending += acted.pending
 
-    async def _count_still_waiting(self, ids: Sequence[int], counts: dict[str, int]) -> None:
+    async def _still_waiting(self, ids: Sequence[int]) -> list[StillWaiting]:
         """Neither action lifts a pause, a limit, a sender's time to send or a suppression."""
+        counts = Counter[str]()
         for start in range(0, len(ids), _READ_AT_ONCE):
             rows, now = await self._store.rows_by_id(ids[start : start + _READ_AT_ONCE]), self._clock.now()
             for row, outlook in zip(rows, await self._outlooks.of(rows), strict=True):
                 why = "scheduled" if row.message.options.send_at > now else waits_for(outlook) or ""
                 if why in _OUTLAST_A_RETRY and not row.finished:
-                    counts[why] = counts.get(why, 0) + 1
+                    counts[why] += 1
+        return [StillWaiting(why, _OUTLAST_A_RETRY[why], count) for why, count in counts.items()]
 
 
 def _applies_to(action: Action) -> frozenset[State]:

@@ -10,7 +10,7 @@ from typing import Any, Final, TypeVar
 from msgspec.structs import replace
 
 from relay.admin.operations import filters
-from relay.admin.operations.later_feedback import kinds_of
+from relay.admin.operations.later_feedback import bounce_in, kinds_of
 from relay.admin.operations.narrative import narrate, waits_for
 from relay.admin.operations.outlooks import Outlook, Outlooks
 from relay.admin.operations.problems import Problem, parsed
@@ -146,6 +146,7 @@ def _shown(kind: type[R], row: Recipient, outlook: Outlook, user: str | None) ->
         waits_for=waits_for(outlook) if row.state is State.QUEUED else None,
         can_resend=row.state is State.FAILED and outlook.has_body and not outlook.stop,
         resent_as=queue_id(row.resent_as) if row.resent_as else None,
+        bounce=bounce_in(outlook.later),
         feedback=kinds_of(outlook.later),
     )
     if (wait := outlook.standing.wait) and (block := wait.block) and block.closed and not row.cause:

@@ -75,6 +75,7 @@ class Row(MessageFacts, kw_only=True, gc=False):
     waits_for: WaitsFor | None
     can_resend: bool
     resent_as: str | None
+    bounce: str  # What a bounce after its delivery said.
     feedback: list[str] = []  # What was heard after delivery: the types of those events, in order.
 
 
@@ -126,6 +127,12 @@ class Resent(Struct):
     recipients: int
 
 
+class StillWaiting(Struct):
+    why: str
+    because: str  # The same in words.
+    recipients: int
+
+
 class Breakdown(Struct):
     """What a change would touch. A resend skips those `without_content` and repeats `resent_before`."""
 
@@ -146,11 +153,18 @@ class Changed(Struct):
     changed: int = 0
     in_flight: int = 0
     pending: int = 0
-    still_waiting: dict[str, int] = {}
+    still_waiting: list[StillWaiting] = []
     breakdown: Breakdown | None = None
     skipped: list[Skipped] = []
     resent: list[Resent] = []
     cursor: str | None = None
+
+    def note_still_waiting(self, more: list[StillWaiting]) -> None:
+        for one in more:
+            if known := next((old for old in self.still_waiting if old.why == one.why), None):
+                known.recipients += one.recipients
+            else:
+                self.still_waiting.append(one)
 
 
 class Draining(Struct):

@@ -27,13 +27,7 @@ const ACTIONS = {
     effect: "Their mail is never sent, and no bounce tells its sender. This cannot be undone.",
   },
 };
-const STILL_WAITING = {
-  scheduled: "its sender set a later time",
-  paused: "its destination or class is paused",
-  limited: "its destination has reached a limit",
-  route: "it needs a route that rewrites From",
-  suppressed: "the address is suppressed",
-};
+const NO_RETRY_HELPS = ["paused", "route", "user", "domain", "key", "suppressed", "sending"];
 
 /** For a search. At the click, `scopeOf` gives its `filter`, and that filter in words as `described`. */
 export function searchButtons(states, scopeOf) {
@@ -49,7 +43,7 @@ export function messageButtons({ queue_id, recipients, send_at }) {
   const filter = { queue_id: [queue_id] };
   const isScheduled = send_at && secondsSince(send_at) < 0;
   const helps = {
-    retry: (row) => !isScheduled && !["paused", "route", "suppressed", "sending"].includes(row.waits_for),
+    retry: (row) => !isScheduled && !NO_RETRY_HELPS.includes(row.waits_for),
     resend: (row) => row.can_resend,
   };
   return Object.keys(ACTIONS).map((action) => {
@@ -129,16 +123,21 @@ async function change(action, request, goOn = () => true) {
   } while (cursor && goOn(steps.at(-1)));
   const total = (name) => steps.reduce((sum, step) => sum + step[name], 0);
   const [skipped, resent] = [steps.flatMap((step) => step.skipped), steps.flatMap((step) => step.resent)];
-  const waiting = Object.keys(STILL_WAITING)
-    .map((why) => [why, steps.reduce((sum, step) => sum + (step.still_waiting[why] ?? 0), 0)])
-    .filter(([, count]) => count > 0);
+  const kept = Map.groupBy(
+    steps.flatMap((step) => step.still_waiting),
+    (one) => one.because,
+  );
+  const waiting = [...kept].map(([because, all]) => [
+    because,
+    all.reduce((sum, one) => sum + one.recipients, 0),
+  ]);
   const unmoved = action === "retry" ? waiting.reduce((sum, [, count]) => sum + count, 0) : 0;
   const moved = total("changed") - unmoved;
   return [
     moved > 0
       ? `${ACTIONS[action].done} ${counted(moved, "recipient")}. `
       : !waiting.length && "Nothing changed. ",
-    waiting.map(([why, count]) => `Not sent now, because ${STILL_WAITING[why]}: ${number(count)}. `),
+    waiting.map(([because, count]) => `Not sent now, because ${because}: ${number(count)}. `),
     cursor && "Stopped before the rest. ",
     total("in_flight") > 0 && `${number(total("in_flight"))} being sent must finish that attempt first. `,
     total("pending") > 0 &&

@@ -79,7 +79,8 @@ export function destinationTable(destinations) {
       ],
       "Waiting #": (one) => [
         number(one.queued),
-        Object.entries(one.classes).map(([name, count]) => h("small", `${number(count)} ${name}`)),
+        one.classes.default !== one.queued &&
+          Object.entries(one.classes).map(([name, count]) => h("small", `${number(count)} ${name}`)),
         one.overlaps && h("small", "also in other rows"),
       ],
       "Connections #": (one) => [
@@ -113,7 +114,7 @@ function mailTo(destination, mailClass) {
 function restraintLine(destination, one) {
   return h(
     "div.restraint",
-    { "data-key": one.id || one.reply },
+    { "data-key": one.id || `${one.kind} ${one.source} ${one.reply}` },
     h("div", h("p", sentence(one)), one.kind !== "stalled" && reply(one.reply)),
     one.id && button(`${LIFTS[one.kind][0]}…`, () => lift(destination, one)),
   );
@@ -132,9 +133,10 @@ function sentence(one) {
   const ends = until ? ["; ends ", relative(until)] : " until resumed";
   const instead = fallback && `; its mail goes by ${fallback}`;
   const sentences = {
-    paused: [`An operator paused ${mailClass ? `${mailClass} mail` : "it"}`, ends, instead],
-    limited: [`An operator limited it to ${rate}`, ends],
+    paused: [`An operator paused ${mailClass ? `${mailClass} mail` : "it"}`, which, ends, instead],
+    limited: [`An operator limited it${rate && ` to ${rate}`}`, which, ends],
     over_quota: [`The quota of ${rate} is spent`, ends],
+    warming: [`Our address ${source} is warming up, and has sent its day's allowance`, until && ends],
     slowed: ["It asked for less", which, rate && `; the learned pace is ${rate}`, replied],
     down: [CAUSES[cause] ?? "Down", which, until && ["; next probe ", relative(until)], replied],
     stalled: one.reply,

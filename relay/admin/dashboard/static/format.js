@@ -42,6 +42,9 @@ export const WHYS = {
   limited: "At a rate or quota of ours",
   slowed: "Slowed at the receiver's request",
   route: "Needs a route that rewrites From",
+  user: "Its user is suspended or removed",
+  domain: "Its sender's domain may not be used",
+  key: "Its DKIM key cannot be used",
   turn: "Waiting for its turn",
   ...CAUSES,
 };

@@ -60,7 +60,7 @@ function fates({ recipients, queue_id }) {
       "div.fate",
       h("p", stateBadges(rows[0]), h("strong", names(rows, queue_id))),
       h("p", rows[0].explanation),
-      reply(rows[0].reply),
+      reply(rows[0].bounce || rows[0].reply),
       rows[0].resent_as && h("p", link(href(`messages/${rows[0].resent_as}`), "Show the copy")),
     ),
   );
@@ -114,7 +114,7 @@ function sentence({ type, host, cause, reason }) {
     accepted: "Accepted and stored",
     deferred: `Deferred${host ? ` by ${host}` : ""}${why}`,
     delayed: "Still not delivered when its delay notice fell due",
-    delivered: host ? `Delivered to ${host}` : "Caught instead of sent",
+    delivered: host ? `Delivered to ${host}` : "Ended without being sent",
     failed: `${FAILURES[reason] ?? "Failed"}${why}`,
     cancelled: reason === "replaced" ? "Replaced by a newer message" : "Cancelled by an operator",
     held: "Held by an operator",

@@ -50,17 +50,17 @@ const MORE_FILTERS = {
   client: ["Client's IP address"],
   queue_id: ["Queue ID"],
   message_id: ["Message-ID"],
-  newer_than: ["Newer than", { placeholder: "Like 15m or 2027-03-01" }],
-  older_than: ["Older than", { placeholder: "Like 2h or 2027-03-01" }],
-  finished_within: ["Finished within", { placeholder: "Like 1h" }],
+  newer_than: ["Newer than", { placeholder: "15m, 2027-03-01" }],
+  older_than: ["Older than", { placeholder: "2h, 2027-03-01" }],
+  finished_within: ["Finished within", { placeholder: "1h" }],
 };
 const FILTERS = { ...COMMON_FILTERS, ...MORE_FILTERS };
 const ORDERS = { "": "Newest first", oldest: "Oldest first", finished: "Last finished first" };
 const OBSTACLES = {
-  connection: "destination stalled",
-  route: "needs a route that rewrites From",
-  suppressed: "suppressed: will not be sent",
-  paused: "paused by an operator",
+  ...WHYS,
+  down: "Destination down",
+  connection: "Destination stalled",
+  suppressed: "Suppressed: will not be sent",
 };
 
 export function messagesPage(query) {
@@ -173,7 +173,7 @@ async function rows(filter, { order, cursor }) {
     ],
     From: (row) => [row.sender || "<>", h("small", row.class, row.tag && ` · ${row.tag}`)],
     State: (row) => [stateBadges(row), h("small", outlook(row))],
-    "Last reply": (row) => [row.state !== "delivered" && CAUSES[row.cause], reply(row.reply)],
+    "Last reply": (row) => [row.state !== "delivered" && CAUSES[row.cause], reply(row.bounce || row.reply)],
     Accepted: (row) => [
       relative(row.created),
       order === "finished" && row.finished && h("small", "ended ", relative(row.finished)),
@@ -198,7 +198,7 @@ function refusals(events) {
     table(events, (event) => event.id, {
       Recipient: (event) => event.recipient,
       From: (event) => [event.sender || "<>", h("small", event.user || event.client)],
-      "The application was told": (event) => reply(event.reply),
+      Reply: (event) => reply(event.reply),
       Refused: (event) => relative(event.time),
     }),
   );
@@ -209,7 +209,7 @@ function outlook({ reason, resent_as, waits_for, send_at, next_attempt, attempts
   if (resent_as) return [ending, ", ", link(href(`messages/${resent_as}`), "resent")];
   if (ending) return ending;
   if (next_attempt && send_at && secondsSince(send_at) < 0) return ["scheduled ", relative(send_at)];
-  if (waits_for && waits_for !== "sending") return OBSTACLES[waits_for] ?? `destination ${waits_for}`;
+  if (waits_for && waits_for !== "sending") return OBSTACLES[waits_for];
   if (next_attempt) return [attempts ? "retry " : "due ", relative(next_attempt)];
   return attempts > 1 && counted(attempts, "attempt");
 }

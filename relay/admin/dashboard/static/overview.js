@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { chart, OUTCOMES } from "./charts.js";
 import { destinationTable } from "./destinations.js";
 import { h } from "./dom.js";
-import { CAUSES, counted, number, relative, roughly, secondsSince, words } from "./format.js";
+import { CAUSES, ZONE, counted, number, relative, roughly, secondsSince, words } from "./format.js";
 import { groupTable } from "./groups.js";
 import { live } from "./live.js";
 import { href } from "./route.js";
@@ -88,11 +88,12 @@ function charts(minutes, { queued, held }) {
     minute.waiting = Math.max(0, waiting);
     waiting -= minute.accepted - minute.delivered - minute.failed - minute.cancelled;
   }
+  const axis = { step: 60, timeZone: ZONE };
   const depth = { key: "waiting", label: "Waiting", tone: "info", shape: "area" };
   return h(
     "div.charts",
-    chart("Recipients per minute", minutes, OUTCOMES, { step: 60 }),
-    chart("Waiting in the queue", minutes, [depth], { step: 60 }),
+    chart("Recipients per minute", minutes, OUTCOMES, axis),
+    chart("Waiting in the queue", minutes, [depth], axis),
   );
 }
 

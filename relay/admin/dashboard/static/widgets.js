@@ -6,7 +6,17 @@ import { currentRoute, go, href } from "./route.js";
 
 const TONES = {
   good: ["ok", "delivered", "confirmed"],
-  warn: ["deferred", "delayed", "slowed", "stalled", "limited", "over_quota", "suppressed", "unsubscribed"],
+  warn: [
+    "deferred",
+    "delayed",
+    "slowed",
+    "stalled",
+    "limited",
+    "over_quota",
+    "warming",
+    "suppressed",
+    "unsubscribed",
+  ],
   bad: ["failed", "down", "bounced", "complained"],
   info: ["held", "paused", "sending"],
 };
@@ -20,10 +30,10 @@ export function badge(state) {
 }
 
 /** A recipient's state, and what was heard after its delivery. Mail that bounced was not delivered. */
-export function stateBadges({ state, waits_for, feedback }) {
+export function stateBadges({ state, waits_for, host, feedback }) {
   const undone = feedback.includes("bounced") ? ["delivered", "confirmed"] : [];
-  const all = [waits_for === "sending" ? "sending" : state, ...feedback];
-  return all.filter((one) => !undone.includes(one)).map((one) => [badge(one), " "]);
+  const own = waits_for === "sending" ? "sending" : state === "delivered" && !host ? "not_sent" : state;
+  return [own, ...feedback].filter((one) => !undone.includes(one)).map((one) => [badge(one), " "]);
 }
 
 export function heading(title, ...beside) {
@@ -111,8 +121,7 @@ export function tabs(name, chosen, labels) {
   const choose = (value) => (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    if (value === chosen) applyTyped({ cursor: "" });
-    else applyTyped({ [name]: value });
+    applyTyped({ [name]: value, cursor: "" });
   };
   return h(
     "nav.tabs",
