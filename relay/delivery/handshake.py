@@ -88,17 +88,17 @@ class Handshake:
                 return await self._open(address)
 
     async def _open(self, address: str) -> Connection:
-        line, self.stage = ClientProtocol(self._tools.now), Stage.CONNECT
+        protocol, self.stage = ClientProtocol(self._tools.now), Stage.CONNECT
         try:
-            return await self._converse(line, address)
+            return await self._converse(protocol, address)
         except BaseException as error:
-            why = line.broken
+            why = protocol.broken
             # A banner may show that this is no SMTP server. Later text is not quoted: it may echo the login.
-            if why and line.uncoded and self.stage is Stage.CONNECT:
+            if why and protocol.uncoded and self.stage is Stage.CONNECT:
                 why += f", after a line without a code: {clean_text(line.uncoded.decode(errors='replace'))}"
             if isinstance(error, Unusable) and self.stage is not Stage.TLS:
-                line.send(b"QUIT\r\n")  # RFC 5321 §4.1.1.10
-            line.abort()
+                protocol.send(b"QUIT\r\n")  # RFC 5321 §4.1.1.10
+            protocol.abort()
             if isinstance(error, ssl.SSLError | ConnectionResetError):
                 self._blame_session()
             if isinstance(error, SMTPException | OSError):
@@ -109,27 +109,27 @@ class Handshake:
                 ) from None
             raise
 
-    async def _converse(self, line: ClientProtocol, address: str) -> Connection:
+    async def _converse(self, protocol: ClientProtocol, address: str) -> Connection:
         route, timeouts = self._target.route, self._timeouts
         secured = bool(route and (self._port == 465 if route.implicit_tls is None else route.implicit_tls))
         async with asyncio.timeout(timeouts.connect):
             await asyncio.get_running_loop().create_connection(
-                lambda: line,
+                lambda: protocol,
                 address,
                 self._port,
                 local_addr=(self._source, 0) if self._source else None,
                 ssl=self._context_to_offer() if secured else None,
                 server_hostname=self._host if secured else None,
             )
-        greeting = self._expect(2, await line.read_response(timeouts.greeting))
+        greeting = self._expect(2, await protocol.read_response(timeouts.greeting))
         if not route and greeting.message.partition(" ")[0].lower() in self._tools.our_names:
             raise Unusable(loop_to_ourselves(self._target.domain))
-        extensions, mechanisms = await self._hello(line)
+        extensions, mechanisms = await self._hello(protocol)
         is_proved = None
         if self._tries_tls and not secured and "starttls" in extensions:
             try:
-                is_proved = await self._start_tls(line)
-                extensions, mechanisms = await self._hello(line)  # TLS 1.3 may fail as late as this.
+                is_proved = await self._start_tls(protocol)
+                extensions, mechanisms = await self._hello(protocol)  # TLS 1.3 may fail as late as this.
             except (SMTPException, OSError) as error:
                 if not isinstance(error, SMTPResponseException):
                     self._blame_session()
@@ -140,27 +140,31 @@ class Handshake:
         elif self._needs_tls and not secured:
             raise self._policy_not_met("does not offer STARTTLS")
         self._offered_session = False
-        if not self._dane and line.transport and (secure := line.transport.get_extra_info("ssl_object")):
+        if (
+            not self._dane
+            and protocol.transport
+            and (secure := protocol.transport.get_extra_info("ssl_object"))
+        ):
             self._context().keep(self._host, secure, self._tools.now(), is_route=bool(route))
         if route and route.username:
-            await self._log_in(line, route, mechanisms)
+            await self._log_in(protocol, route, mechanisms)
         place, known = (address, self._port), self._tools.early_envelopes
         early_envelopes = known.put(place, known.get(place) or EarlyEnvelopes())
         peer = Peer(self._host, place, self._source, extensions, early_envelopes)
-        connection = Connection(line, peer, self._target, timeouts, self._tools.classifier)
+        connection = Connection(protocol, peer, self._target, timeouts, self._tools.classifier)
         connection.is_proved_for = is_proved
         return connection
 
-    async def _hello(self, line: ClientProtocol) -> tuple[dict[str, str], list[str]]:
+    async def _hello(self, protocol: ClientProtocol) -> tuple[dict[str, str], list[str]]:
         self.stage, name = Stage.EHLO, self._our_name.encode()
         refused_ehlo = False
         if self._tries_ehlo:
-            response = await self._ask(line, b"EHLO", name)
+            response = await self._ask(protocol, b"EHLO", name)
             refused_ehlo = response.code // 100 == 5
             if not refused_ehlo:  # After a 4xx, HELO would quietly give up TLS and the rest.
                 return _extensions_in(self._expect(2, response).message.partition("\n")[2])
         try:
-            self._expect(2, await self._ask(line, b"HELO", name))
+            self._expect(2, await self._ask(protocol, b"HELO", name))
         except SMTPException:
             if not refused_ehlo:
                 raise
@@ -168,35 +172,37 @@ class Handshake:
             raise _Reconnect from None
         return {}, []
 
-    async def _start_tls(self, line: ClientProtocol) -> Callable[[str, str], bool] | None:
+    async def _start_tls(self, protocol: ClientProtocol) -> Callable[[str, str], bool] | None:
         """Under DANE, gives a test of whether the host is proved for a domain and its canonical name."""
         self.stage, dane = Stage.TLS, self._dane
         name = dane.server_name if dane and not self._verifies else self._host
-        line.insist_on_quiet()
-        await line.start_tls(self._context_to_offer(), name, self._timeouts.connect)
-        line.forget_plain_text()
+        protocol.insist_on_quiet()
+        await protocol.start_tls(self._context_to_offer(), name, self._timeouts.connect)
+        protocol.forget_plain_text()
         if dane is None:
             return None
-        if line.transport is None:
+        if protocol.transport is None:
             raise ConnectionResetError("the connection was lost")
-        session = line.transport.get_extra_info("ssl_object")
+        session = protocol.transport.get_extra_info("ssl_object")
         if why := dane.check(session, self._target.domain, self._target.canonical):
             raise self._policy_not_met(f"failed its DANE check: {why}")
         return cache(lambda domain, canonical: not dane.check(session, domain, canonical))
 
-    async def _log_in(self, line: ClientProtocol, route: Route, mechanisms: list[str]) -> None:
+    async def _log_in(self, protocol: ClientProtocol, route: Route, mechanisms: list[str]) -> None:
         self.stage = Stage.AUTH
         user = route.username or ""
         if route.oauth2 and "xoauth2" in mechanisms:
             secret = await self._tools.tokens.token(route.oauth2)
             # A further 334 carries the error, and is answered with an empty line.
             response = await self._exchange(
-                line, [*_auth_command(b"XOAUTH2", auth_xoauth2_encode(user, secret)), b""]
+                protocol, [*_auth_command(b"XOAUTH2", auth_xoauth2_encode(user, secret)), b""]
             )
             if response.code != 235:
                 self._tools.tokens.forget(route.oauth2)
         elif route.password and ("plain" in mechanisms or "login" in mechanisms):
-            response = await self._send_password(line, user, secret := route.password.reveal(), mechanisms)
+            response = await self._send_password(
+                protocol, user, secret := route.password.reveal(), mechanisms
+            )
         else:
             wanted = "XOAUTH2" if route.oauth2 else "PLAIN or LOGIN"
             raise self._unusable(Cause.ACCOUNT, "4.7.0", f"{self._host} does not offer AUTH {wanted}")
@@ -204,7 +210,7 @@ class Handshake:
             self._expect(0, SMTPResponse(response.code, _hidden(response.message, user, secret)))
 
     async def _send_password(
-        self, line: ClientProtocol, user: str, password: str, mechanisms: list[str]
+        self, protocol: ClientProtocol, user: str, password: str, mechanisms: list[str]
     ) -> SMTPResponse:
         """By PLAIN, or by LOGIN where PLAIN is not offered or not understood."""
         offers_login = "login" in mechanisms
@@ -212,28 +218,28 @@ class Handshake:
             encoded = auth_plain_encode(user, password)
             # Some servers ignore the initial response and ask for it with a 334.
             steps = [_auth_command(b"PLAIN", encoded)[0], encoded]
-            response = await self._exchange(line, steps)
+            response = await self._exchange(protocol, steps)
             if response.code not in _NOT_UNDERSTOOD or not offers_login:
                 return response
         try:
-            return await self._exchange(line, [b"AUTH LOGIN", *auth_login_encode(user, password)])
+            return await self._exchange(protocol, [b"AUTH LOGIN", *auth_login_encode(user, password)])
         except SMTPException:
             if not tries_plain:
                 raise
             self._tries_plain = False  # The server may have closed after refusing PLAIN.
             raise _Reconnect from None
 
-    async def _exchange(self, line: ClientProtocol, steps: list[bytes]) -> SMTPResponse:
+    async def _exchange(self, protocol: ClientProtocol, steps: list[bytes]) -> SMTPResponse:
         """Send the steps for as long as the server asks for more."""
         for step in steps:
-            response = await self._ask(line, step)
+            response = await self._ask(protocol, step)
             if response.code != 334:
                 break
         return response
 
-    async def _ask(self, line: ClientProtocol, *words: bytes) -> SMTPResponse:
-        line.insist_on_quiet()
-        return await line.execute_command(*words, timeout=self._timeouts.command)
+    async def _ask(self, protocol: ClientProtocol, *words: bytes) -> SMTPResponse:
+        protocol.insist_on_quiet()
+        return await protocol.execute_command(*words, timeout=self._timeouts.command)
 
     def _context(self) -> ResumingContext:
         route = self._target.route

@@ -12,9 +12,10 @@ from relay.core.verdict import is_hosts_own_failure
 from relay.delivery.attempt import Attempt, Owner, Result, Stall
 from relay.delivery.connector import Connector
 from relay.delivery.dialer import Dialer, Requirements
+from relay.delivery.envelope import Mail
 from relay.delivery.outgoing import Outgoing
 from relay.delivery.target import Target
-from relay.delivery.transaction import Connection, Mail
+from relay.delivery.transaction import Connection
 
 # The timeouts of RFC 5321 §4.5.3.2 say when to give a host up, not how long mail must wait for it.
 PATIENCE: Final = 10.0
@@ -93,7 +94,7 @@ class Session:
 
     def abort(self) -> None:
         if self.connection:
-            self.connection.line.abort()
+            self.connection.protocol.abort()
 
     def end(self) -> None:
         """The owner and its session refer to each other. Leaving that to the garbage collector is slow."""
@@ -109,7 +110,9 @@ class Session:
             return NEVER
         if not (self._dialer or talking_to):  # It is doing work of our own.
             return now + PATIENCE
-        since = self._since if self._dialer or not talking_to else max(self._since, talking_to.line.heard_at)
+        since = (
+            self._since if self._dialer or not talking_to else max(self._since, talking_to.protocol.heard_at)
+        )
         if now < since + PATIENCE:
             return since + PATIENCE
         if self._dialer:
@@ -128,7 +131,7 @@ class Session:
             if self._dialer:
                 self._dialer.give_up()
         elif self._stage is Stage.MAIL:
-            self._talking_to.line.abort(f"did not answer within {PATIENCE:.0f} seconds")
+            self._talking_to.protocol.abort(f"did not answer within {PATIENCE:.0f} seconds")
 
     def _wait_for(self, connection: Connection | None, stage: Stage = Stage.CONNECT) -> None:
         self._talking_to, self._stage, self._since = connection, stage, self._now()
@@ -155,7 +158,7 @@ class Session:
 
     def _open_connection(self, attempt: Attempt) -> Connection | None:
         connection = self.connection
-        if connection and connection.early_mail and not connection.line.broken:
+        if connection and connection.early_mail and not connection.protocol.broken:
             return connection
         suits = self.is_connected_for(attempt.target, attempt.source, attempt.messages_per_connection)
         if connection and suits and not connection.cannot_take(attempt.message.size, attempt.international):
@@ -256,7 +259,7 @@ class Session:
             try:
                 fates = await self._offer_to(attempt, other, failed)
             except BaseException:
-                other.line.abort()
+                other.protocol.abort()
                 raise
             self._keep_one(host, other, is_better=any(one.verdict is Verdict.DELIVERED for one, _ in fates))
             host = other
@@ -292,9 +295,9 @@ class Session:
 
     def _keep_one(self, first: Connection, second: Connection, *, is_better: bool) -> None:
         """If both hosts refused, the trouble may be the recipient's, and the preferred host stays so."""
-        if is_better or first.line.broken:
+        if is_better or first.protocol.broken:
             self._connector().note_ill(first.host, first.place)
-        if is_better or not self.connection or self.connection.line.broken:
+        if is_better or not self.connection or self.connection.protocol.broken:
             if self.connection:
                 self.connection.leave()
             self.connection = second

@@ -3,14 +3,13 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Final, NamedTuple, Protocol
 
-import msgspec
-
 from relay.config.settings import Timeouts
 from relay.core.address import domain_of
 from relay.core.model import Cause, Content, Outcome, Recipient, Scope, Stage, Verdict
 from relay.core.replies.causes import Classifier
 from relay.core.verdict import Circumstances, refusal, trouble
-from relay.delivery.outgoing import Capabilities, Outgoing
+from relay.delivery.envelope import Mail, envelope
+from relay.delivery.outgoing import Capabilities
 from relay.delivery.pipelining import EARLY_PATIENCE, PROMPT, TRIAL_PATIENCE, EarlyEnvelopes
 from relay.delivery.protocol import ClientProtocol, RawReply, cleaned
 from relay.delivery.target import Target
@@ -18,15 +17,6 @@ from relay.delivery.target import Target
 _FAREWELL: Final = 2.0
 # Of an envelope that is sent early. Behind a longer one, we could not tell whether the dot has left.
 _MOST_EARLY_BYTES: Final = 8192
-
-
-class Mail(msgspec.Struct, gc=False):
-    """What one transaction sends."""
-
-    sender: str
-    rows: Sequence[Recipient]
-    outgoing: Outgoing
-    author: str  # The domain of the From field, which a refusal may name.
 
 
 class Client(Protocol):
@@ -57,17 +47,17 @@ class Connection:
     """Greeted, secured and logged in."""
 
     def __init__(
-        self, line: ClientProtocol, peer: Peer, target: Target, timeouts: Timeouts, classifier: Classifier
+        self, protocol: ClientProtocol, peer: Peer, target: Target, timeouts: Timeouts, classifier: Classifier
     ) -> None:
-        self.line = line
+        self.protocol = protocol
         self.host, self.place, self.source, extensions, self._early = peer
         self.has_alternatives = False  # The target has other hosts or addresses.
         self._author = ""  # Of the message being sent.
         self.target = target
-        self.tls = line.tls_version  # Such as "TLSv1.3", or empty in clear.
+        self.tls = protocol.tls_version  # Such as "TLSv1.3", or empty in clear.
         self.transactions = 0
         self.offers = Capabilities("8bitmime" in extensions, "smtputf8" in extensions)
-        self._sizes = "size" in extensions
+        self._extensions = extensions
         limit = extensions.get("size", "").strip()
         self._largest = int(limit) if limit.isascii() and limit.isdigit() and len(limit) < 19 else 0
         self._pipelines = "pipelining" in extensions
@@ -82,7 +72,7 @@ class Connection:
     @property
     def is_idle(self) -> bool:
         """Whether it is open, and between transactions."""
-        return self.line.is_quiet and not self._sent_early
+        return self.protocol.is_quiet and not self._sent_early
 
     @property
     def early_mail(self) -> Mail | None:
@@ -109,26 +99,26 @@ class Connection:
         return self._trouble(Stage.EHLO, cause, status, words, Verdict.FAIL)
 
     async def send(self, mail: Mail, client: Client) -> list[Outcome]:
-        line, timeouts, sender, rows = self.line, self._timeouts, mail.sender, mail.rows
+        protocol, timeouts, sender, rows = self.protocol, self._timeouts, mail.sender, mail.rows
         self._author = mail.author
         reused = self.transactions > 0
         self.transactions += 1
         if self._sent_early:
-            (early, expected), self._sent_early, line.owed = self._sent_early, None, 0
-            replies = await line.receive(expected, EARLY_PATIENCE) if early.rows == rows else None
+            (early, expected), self._sent_early, protocol.owed = self._sent_early, None, 0
+            replies = await protocol.receive(expected, EARLY_PATIENCE) if early.rows == rows else None
             if replies is None or not self._took_early(replies, expected):
-                line.abort()
+                protocol.abort()
                 return [self._lost(Stage.MAIL, again=True)] * len(rows)
         else:
-            expected = len(commands := self._envelope(mail))
+            expected = len(commands := envelope(mail, self._extensions))
             if self._needs_reset:
-                line.send(b"RSET\r\n")
-                if [code for code, _ in await line.receive(1, timeouts.command)] != [250]:
-                    line.abort("refused RSET")
-            line.insist_on_quiet()
+                protocol.send(b"RSET\r\n")
+                if [code for code, _ in await protocol.receive(1, timeouts.command)] != [250]:
+                    protocol.abort("refused RSET")
+            protocol.insist_on_quiet()
             if self._pipelines:
-                line.send("".join(commands).encode())
-                replies = await line.receive(expected, timeouts.command, timeouts.data_start)
+                protocol.send("".join(commands).encode())
+                replies = await protocol.receive(expected, timeouts.command, timeouts.data_start)
             else:
                 replies = await self._in_lockstep(commands)
         self._needs_reset = True
@@ -138,9 +128,9 @@ class Connection:
             return [await self._send_body(mail, client, looks_ahead=self._pipelines)] * len(rows)
 
         # A server may add a 421 at any time, and may refuse a message straight after its 354.
-        surplus = any(code == 354 or not (go_ahead or code == 421) for code, _ in self.line.replies)
+        surplus = any(code == 354 or not (go_ahead or code == 421) for code, _ in self.protocol.replies)
         if surplus or any(code == 354 for code, _ in replies[: expected - 1]):
-            self.line.abort("answered out of turn")  # So no refusal can be matched with its recipient.
+            self.protocol.abort("answered out of turn")  # So no refusal can be matched with its recipient.
             return [self._lost(Stage.RCPT, again=False)] * len(rows)
 
         refused = self._refusals(replies, rows, sender, reused)
@@ -151,51 +141,30 @@ class Connection:
         else:
             rest = self._lost(Stage.RCPT if replies else Stage.MAIL, again=reused)
             if go_ahead and replies[0][0] // 100 != 2:  # It may still hold an earlier message's recipients.
-                self.line.abort()
+                self.protocol.abort()
             elif go_ahead:  # RFC 2920 §3.1: it waits for a body although it took no recipient.
-                self.line.send(b".\r\n")
-                await self.line.receive(1, self._timeouts.command)
+                self.protocol.send(b".\r\n")
+                await self.protocol.receive(1, self._timeouts.command)
         if any(
             outcome and outcome.scope is Scope.CONNECTION
             for outcome in (*refused, rest if None in refused else None)
         ):
-            self.line.abort()
+            self.protocol.abort()
         return [outcome or rest for outcome in refused]
 
     async def close(self) -> None:
         try:
             if self.is_idle:
-                self.line.send(b"QUIT\r\n")
-                await self.line.receive(1, _FAREWELL)
+                self.protocol.send(b"QUIT\r\n")
+                await self.protocol.receive(1, _FAREWELL)
         finally:
-            self.line.abort()
+            self.protocol.abort()
 
     def leave(self) -> None:
         """Like `close`, without waiting for the answer."""
         if self.is_idle:
-            self.line.send(b"QUIT\r\n")
-        self.line.abort()
-
-    def _envelope(self, of: Mail) -> list[str]:
-        sender, rows, outgoing = of.sender, of.rows, of.outgoing
-        mail = f"MAIL FROM:<{sender}>"
-        if self._sizes:
-            mail += f" SIZE={outgoing.size}"
-        if outgoing.eight_bit and self.offers.eight_bit:
-            mail += " BODY=8BITMIME"
-        if self.offers.utf8 and (outgoing.utf8 or not sender.isascii() or not rows[0].address.isascii()):
-            mail += " SMTPUTF8"
-        if not self._takes_dsn:
-            return [mail + "\r\n", *[f"RCPT TO:<{row.address}>\r\n" for row in rows], "DATA\r\n"]
-        options = rows[0].message.options  # RFC 3461 §5.2.1: pass the sender's wishes on.
-        commands = [mail + _parameter("RET", options.ret) + _parameter("ENVID", options.envid) + "\r\n"]
-        for row in rows:
-            notify = "NEVER" if sender and not row.message.sender else row.notify  # Under bounce_sender.
-            orcpt = row.orcpt if row.orcpt.isascii() or mail.endswith("SMTPUTF8") else ""
-            commands.append(
-                f"RCPT TO:<{row.address}>{_parameter('NOTIFY', notify)}{_parameter('ORCPT', orcpt)}\r\n"
-            )
-        return [*commands, "DATA\r\n"]
+            self.protocol.send(b"QUIT\r\n")
+        self.protocol.abort()
 
     async def _in_lockstep(self, commands: Sequence[str]) -> list[RawReply]:
         replies: list[RawReply] = []
@@ -205,9 +174,9 @@ class Connection:
                 break
             if is_data and all(code // 100 != 2 for code, _ in replies[1:]):
                 break
-            self.line.insist_on_quiet()
-            self.line.send(command.encode())
-            replies += await self.line.receive(
+            self.protocol.insist_on_quiet()
+            self.protocol.send(command.encode())
+            replies += await self.protocol.receive(
                 1, self._timeouts.data_start if is_data else self._timeouts.command
             )
         return replies
@@ -233,38 +202,38 @@ class Connection:
         return refused
 
     async def _send_body(self, mail: Mail, client: Client, *, looks_ahead: bool) -> Outcome:
-        line, content = self.line, mail.outgoing.content
+        protocol, content = self.protocol, mail.outgoing.content
         if not await client.cleared():
-            line.abort()
+            protocol.abort()
             return self._lost(Stage.DATA, again=True)
         pieces = [content.head.replace(b"\n.", b"\n.."), b"\r\n", content.body]
-        if content.path and line.is_quiet:
-            line.send(*pieces)
+        if content.path and protocol.is_quiet:
+            protocol.send(*pieces)
             await self._stream(content)
             pieces = []
-        looks_ahead = looks_ahead and self._early.may_send(line.heard_at) and client.take_next_mail()
+        looks_ahead = looks_ahead and self._early.may_send(protocol.heard_at) and client.take_next_mail()
         following = await client.next_mail() if looks_ahead else None
         # Both of those take time, and the dot is for good.
-        if (content.path or following) and line.is_quiet and not await client.cleared():
-            line.abort()
+        if (content.path or following) and protocol.is_quiet and not await client.cleared():
+            protocol.abort()
             return self._lost(Stage.DATA, again=True)
-        if not line.is_quiet:  # Whatever it said before the dot, it was not an acceptance.
-            early = line.replies[0] if line.replies and line.replies[0][0] >= 400 else None
-            line.abort("answered out of turn")
+        if not protocol.is_quiet:  # Whatever it said before the dot, it was not an acceptance.
+            early = protocol.replies[0] if protocol.replies and protocol.replies[0][0] >= 400 else None
+            protocol.abort("answered out of turn")
             if early:
                 return self._refusal(Stage.END, early, mail.sender)
             return self._lost(Stage.DATA, again=False)
-        line.send(*pieces, b".\r\n", self._early_envelope(following) if following else b"")
-        timeout, began = float(self._timeouts.data_end), line.loop_time()
+        protocol.send(*pieces, b".\r\n", self._early_envelope(following) if following else b"")
+        timeout, began = float(self._timeouts.data_end), protocol.loop_time()
         if self._sent_early and not self._early.are_proved:
             timeout = min(timeout, TRIAL_PATIENCE)
-        if line.is_full:
-            await line.drain(self._timeouts.data_block)
-        if looks_ahead and not await line.answers_within(waited := min(EARLY_PATIENCE, timeout)):
+        if protocol.is_full:
+            await protocol.drain(self._timeouts.data_block)
+        if looks_ahead and not await protocol.answers_within(waited := min(EARLY_PATIENCE, timeout)):
             self._early.is_prompt, timeout = False, timeout - waited
             client.drop_next_mail()
-        replies = await line.receive(1, timeout)
-        self._early.is_prompt = line.loop_time() - began < PROMPT
+        replies = await protocol.receive(1, timeout)
+        self._early.is_prompt = protocol.loop_time() - began < PROMPT
         return self._outcome_of_dot(replies[0] if replies else None, mail.sender)
 
     def _outcome_of_dot(self, raw: RawReply | None, sender: str) -> Outcome:
@@ -275,21 +244,21 @@ class Connection:
                 answered=True, dsn_passed_on=self._takes_dsn,
             )  # fmt: skip
         if self._sent_early and (raw is None or self._early.may_have_caused(raw)):
-            self._early.failed(self.line.heard_at, lost_dot=raw is None)
+            self._early.failed(self.protocol.heard_at, lost_dot=raw is None)
             if raw and raw[0] >= 400:
-                self.line.abort()
+                self.protocol.abort()
                 return self._lost(Stage.DATA, again=True)
         return self._refusal(Stage.END, raw, sender) if raw else self._lost(Stage.END, again=False)
 
     def _early_envelope(self, mail: Mail) -> bytes:
         """The commands to send behind a final dot, or nothing if they must wait for its reply."""
-        now, commands = self.line.heard_at, self._envelope(mail)
-        envelope = "".join(commands).encode()
-        if len(envelope) > _MOST_EARLY_BYTES or not self._early.may_send(now):
+        now, commands = self.protocol.heard_at, envelope(mail, self._extensions)
+        flight = "".join(commands).encode()
+        if len(flight) > _MOST_EARLY_BYTES or not self._early.may_send(now):
             return b""
         self._early.sent(now)
-        self._sent_early, self.line.owed = (mail, len(commands)), len(commands)
-        return envelope
+        self._sent_early, self.protocol.owed = (mail, len(commands)), len(commands)
+        return flight
 
     def _took_early(self, replies: Sequence[RawReply], expected: int) -> bool:
         """Whether the replies to an early envelope can be believed. If not, it is sent again as usual."""
@@ -299,18 +268,18 @@ class Connection:
             return True
         if first_digit == 4 and self._early.are_proved:
             return True
-        self._early.failed(self.line.heard_at)
+        self._early.failed(self.protocol.heard_at)
         return False
 
     async def _stream(self, content: Content) -> None:
         """Raises OSError, before any final dot, if the file does not hold the whole body."""
         left = content.body_size
         with open(content.path, "rb", buffering=0) as file:
-            while left and self.line.is_quiet:
-                if not (sent := await self.line.send_from(file, left)):
+            while left and self.protocol.is_quiet:
+                if not (sent := await self.protocol.send_from(file, left)):
                     raise OSError(f"the body file {content.path} is cut short")
                 left -= sent
-                await self.line.drain(self._timeouts.data_block)
+                await self.protocol.drain(self._timeouts.data_block)
 
     def _refusal(
         self,
@@ -324,7 +293,7 @@ class Connection:
     ) -> Outcome:
         reply, route = cleaned(raw), self.target.route
         if reply.code == 421 or reply.code < 400:
-            self.line.abort("closed the connection" if reply.code == 421 else "answered out of turn")
+            self.protocol.abort("closed the connection" if reply.code == 421 else "answered out of turn")
         reading = self._classifier.read(
             reply,
             stage=stage,
@@ -339,13 +308,9 @@ class Connection:
     def _lost(self, stage: Stage, *, again: bool) -> Outcome:
         when = " after the message was sent, so it may arrive twice" if stage is Stage.END else ""
         verdict = Verdict.AGAIN if again else Verdict.RETRY
-        return self._trouble(stage, Cause.NETWORK, "4.4.2", f"{self.line.broken}{when}", verdict)
+        return self._trouble(stage, Cause.NETWORK, "4.4.2", f"{self.protocol.broken}{when}", verdict)
 
     def _trouble(self, stage: Stage, cause: Cause, status: str, words: str, verdict: Verdict) -> Outcome:
         return trouble(
             stage, cause, status, f"{self.host} {words}", verdict=verdict, host=self.host, source=self.source
         )
-
-
-def _parameter(name: str, value: str) -> str:
-    return f" {name}={value}" if value else ""

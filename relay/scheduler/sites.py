@@ -134,4 +134,4 @@ class Site:
 
     def others_connected_to(self, reach: str, but: Session) -> int:
         connections = (one.session.connection for one in self.workers if one.session is not but)
-        return sum(bool(one and not one.line.broken and one.target.reach == reach) for one in connections)
+        return sum(bool(one and not one.protocol.broken and one.target.reach == reach) for one in connections)

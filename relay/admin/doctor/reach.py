@@ -111,8 +111,8 @@ async def _offer(connection: Connection, sender: str, recipient: str) -> tuple[S
     """The last step that was taken, and its reply."""
 
     async def ask(command: str) -> Reply | None:
-        connection.line.send(f"{command}\r\n".encode())
-        return next(map(cleaned, await connection.line.receive(1, PATIENCE)), None)
+        connection.protocol.send(f"{command}\r\n".encode())
+        return next(map(cleaned, await connection.protocol.receive(1, PATIENCE)), None)
 
     stage, reply = Stage.MAIL, await ask(f"MAIL FROM:<{sender}>")
     if recipient and reply and reply.code // 100 == 2:

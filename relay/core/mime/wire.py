@@ -61,6 +61,6 @@ def unstuffed(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """The pieces may be cut anywhere, but none is empty."""
     starts_line = True
     for piece in pieces:
-        plain = _LEADING_DOT.sub(b"\n", piece)
+        plain = _LEADING_DOT.sub(b"\n", piece) if b"." in piece else piece
         yield plain.removeprefix(b".") if starts_line else plain
         starts_line = piece.endswith(b"\n")
