@@ -11,10 +11,9 @@ import msgspec
 from relay.config.settings import Settings
 from relay.core.keys import route_named_by
 from relay.core.model import Cause, State
-from relay.reports.cuts import OTHER
 from relay.reports.periods import MINUTE, floor
 from relay.store.change import Change
-from relay.store.rollups import EventSum
+from relay.store.rollups import OTHER, EventSum
 
 NO_CAUSE: Final = "none"
 _DELIVERED: Final = State.DELIVERED  # An enumeration's attribute is slow to look up.

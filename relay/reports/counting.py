@@ -18,7 +18,7 @@ from relay.clock import Clock
 from relay.config.settings import Settings
 from relay.core.address import domain_of
 from relay.reports import waits
-from relay.reports.cuts import CUTS, fold
+from relay.reports.cuts import CUTS, fold, fold_all
 from relay.reports.periods import DAY, HOUR, HOURS_LAST, MINUTE, SPANS, floor
 from relay.store.database import StoreError
 from relay.store.rollups import COUNTS, TOTALS, EventSum, Period, Progress, Row, Stretch
@@ -28,9 +28,8 @@ _BATCH: Final = 50_000  # Events.
 _MOST_LOOSE: Final = 20_000  # Rows that a period may gain before it is folded, though it has not ended.
 _PATIENCE: Final = 2.0
 _GRACE: Final = 60  # For events that are committed a little after their time. Later ones only cost more.
-_ZEROS: Final = {
-    name: ((0,) * place, (0,) * (len(COUNTS) - place - 1)) for place, name in enumerate(COUNTS)
-}  # Before and after each count.
+# The zeros that stand before and after each count in a row.
+_ZEROS: Final = {name: ((0,) * place, (0,) * (len(COUNTS) - place - 1)) for place, name in enumerate(COUNTS)}
 
 
 class _Step(NamedTuple):
@@ -156,8 +155,7 @@ def _counted(progress: Progress, sums: Sequence[EventSum]) -> _Step:
     for hour, rows in by_hour.items():
         # A late event goes into the longer periods too, if they were made without it.
         spans = [HOUR, *(span for span, made_until in progress.merged.items() if hour < made_until)]
-        for number, cut in enumerate(CUTS):
-            folded = fold(rows, cut)
+        for number, folded in enumerate(fold_all(rows)):
             for period in (Period(span, floor(hour, span)) for span in spans):
                 added[period, number] += folded
                 loose[period] += len(folded)

@@ -7,9 +7,8 @@ from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
 from relay.reports import waits
-from relay.store.rollups import FIELDS, Row
+from relay.store.rollups import FIELDS, OTHER, Row
 
-OTHER: Final = "other"
 _SPARE_ROWS: Final = 1000  # For the busiest users to share, however many users there are.
 _USER: Final = FIELDS.index("user")
 _counts: Final = itemgetter(slice(len(FIELDS), -1))
@@ -39,6 +38,13 @@ def cut_with(fields: Collection[str]) -> int:
     return next(number for number, cut in enumerate(CUTS) if set(fields) <= set(cut.fields))
 
 
+def fold_all(rows: Sequence[Row]) -> list[list[Row]]:
+    """For each cut. Those that need only the fields below share one pass over the rows."""
+    shared = Cut(("site", "source", "class", "cause"), len(rows))
+    fewer = fold(rows, shared)
+    return [fold(fewer if set(cut.fields) <= set(shared.fields) else rows, cut) for cut in CUTS]
+
+
 def fold(rows: Sequence[Row], cut: Cut) -> list[Row]:
     """Add up the rows that are alike in the cut's fields. If too many remain, rare values become "other"."""
     places = [FIELDS.index(name) for name in cut.fields]
@@ -50,10 +56,10 @@ def fold(rows: Sequence[Row], cut: Cut) -> list[Row]:
 
 def _split(rows: Sequence[Row], places: Sequence[int], most: int) -> list[Sequence[Row]]:
     """Into `most` groups at most, field by field. A value with more mail may have more groups under it."""
-    if most == 1 or len(rows) == 1:
+    if most == 1:
         return [rows]
-    if len(alike := _grouped(rows, places)) <= most:
-        return list(alike.values())
+    if len(rows) <= most or len(set(map(itemgetter(*places), rows))) <= most:
+        return list(_grouped(rows, places).values())
     by_value = _grouped(rows, places[:1])
     if places[0] != _USER and len(by_value) > most // 2 + 1:
         rare = by_value.pop(OTHER, [])

@@ -14,21 +14,22 @@ FIELDS: Final = ("user", "site", "class", "sender_domain", "tag", "source", "cau
 COUNTS: Final = (
     "accepted", "delivered", "deferred", "failed", "cancelled", "bounced", "complained", "unsubscribed",
 )  # fmt: skip
+OTHER: Final = "other"  # In place of rare values. It is stored as NULL, which takes no room.
 TOTALS: Final = 0  # The cut that keeps no field apart. Every period with any row has one of these.
 
 # A value for each of FIELDS, a number for each of COUNTS, and a histogram of the times to delivery.
 Row = tuple[Any, ...]
 
-_COLUMN_OF: Final = {name: name for name in FIELDS} | {"user": "username"}
-_ROW: Final = Columns(
-    ", ".join([*(f"{name} text" for name in _COLUMN_OF.values()), *(f"{name} int" for name in COUNTS)])
-    + ", waits text"
-)
+_FOLDED: Final = FIELDS[1:]
+_READ: Final = {"user": "username"} | {name: f"COALESCE({name}, '{OTHER}')" for name in _FOLDED}
 _STORED: Final = Columns(
-    "span int, cut int, start int, number int, "
-    + ", ".join(map(" ".join, zip(_ROW.names, _ROW.types, strict=True)))
+    "span int, cut int, start int, number int, username text, "
+    + ", ".join([*(f"{name} text" for name in _FOLDED), *(f"{name} int" for name in COUNTS), "waits text"])
 )
+_WRITTEN: Final = [f"NULLIF({name}, '{OTHER}')" if name in _FOLDED else name for name in _STORED.names]
+_INSERT: Final = f"INSERT INTO rollups ({_STORED.listed}) SELECT {', '.join(_WRITTEN)} FROM ({{rows}}) AS new"
 _CUTS: Final = ", ".join(map(str, range(16)))  # Naming them all lets the key find a period's rows.
+_WITHIN: Final = "rollups WHERE cut = ? AND span = ? AND start >= ? AND start < ?"
 _NOTE: Final = ("reports", "progress")
 
 
@@ -111,8 +112,7 @@ def sum_events(db: Database, after: int, most: int) -> tuple[int, list[EventSum]
 
 
 def rows_of(db: Database, cut: int, stretch: Stretch) -> list[Row]:
-    rest = "rollups WHERE cut = ? AND span = ? AND start >= ? AND start < ?"
-    return db.select(tuple[Any, ...], _ROW.names, rest, [cut, *stretch])
+    return db.select(tuple[Any, ...], [*_READ.values(), *COUNTS, "waits"], _WITHIN, [cut, *stretch])
 
 
 def first_starts(db: Database, from_times: Mapping[int, int]) -> dict[int, int]:
@@ -140,7 +140,8 @@ def advance(
     stored: list[Row] = []
     for ((span, start), cut), rows in added.items():
         stored += [(span, cut, start, n, *row) for n, row in enumerate(rows, before.numbered + len(stored))]
-    db.insert("rollups", _STORED, stored)
+    if stored:
+        db.with_rows(_INSERT, _STORED, stored)
     after = msgspec.structs.replace(after, numbered=before.numbered + len(stored))
     notes.write(db, [Note(*_NOTE, msgspec.json.encode(after).decode(), NEVER)])
     return True
@@ -165,20 +166,24 @@ def add_up(
 
     Each has the start of its `step` of time unless that is 0, its values of `by`, its counts and its waits.
     """
-    if not stretches:
+    listed = ", ".join(["start", *(f"{_READ[name]} AS by_{name}" for name in by), *COUNTS, "waits"])
+    matches = "".join(f" AND {_READ[name]} = ?" for name in wanted)
+    selects, values = [], list[object]()
+    for stretch in stretches:
+        # With the starts named one by one, the key leads straight to a user's rows.
+        if starts := db.select(tuple[int], ["DISTINCT start"], _WITHIN, [TOTALS, *stretch]):
+            condition, named = db.among("start", [start for (start,) in starts])
+            selects.append(
+                f"SELECT {listed} FROM rollups WHERE cut = ? AND span = ? AND {condition}{matches}"
+            )
+            values += [cut, stretch.span, named, *wanted.values()]
+    if not (rows := " UNION ALL ".join(selects)):
         return []
-    matches = "".join(f" AND {_COLUMN_OF[name]} = ?" for name in wanted)
-    # With the starts named one by one, the key leads straight to a user's rows.
-    starts = f"SELECT start FROM rollups WHERE cut = {TOTALS} AND span = ? AND start >= ? AND start < ?"
-    listed = ", ".join(["start", *(_COLUMN_OF[name] for name in by), *COUNTS, "waits"])
-    each = f"SELECT {listed} FROM rollups WHERE cut = {cut} AND span = ? AND start IN ({starts}){matches}"
-    rows = " UNION ALL ".join([each] * len(stretches))
-    values = [value for stretch in stretches for value in (stretch.span, *stretch, *wanted.values())]
     # Only a report by time can have more rows to read than a few periods hold.
     if step and db.value(f"SELECT count(*) FROM ({rows} LIMIT {most_read + 1}) AS found", values) > most_read:
         return None
     keys = [f"start / {step} * {step}"] if step else []
-    keys += [_COLUMN_OF[name] for name in by]
+    keys += [f"by_{name}" for name in by]
     sums = [*(f"sum({name})" for name in COUNTS), db.joined("waits", "")]
     rest = f"({rows}) AS found" + (f" GROUP BY {_positions(keys)}" if keys else "")
     return [row for row in db.select(tuple[Any, ...], keys + sums, rest, values) if row[-1] is not None]

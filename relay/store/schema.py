@@ -101,8 +101,8 @@ CREATE TABLE notice_keys (
 -- Sums of events, which outlast them. Several rows may be alike, until their period is next folded.
 CREATE TABLE rollups (
     span {int} NOT NULL, cut {int} NOT NULL, start {int} NOT NULL, username {text} NOT NULL,
-    number {int} NOT NULL, site {text} NOT NULL, class {text} NOT NULL, sender_domain {text} NOT NULL,
-    tag {text} NOT NULL, source {text} NOT NULL, cause {text} NOT NULL, accepted {int} NOT NULL,
+    number {int} NOT NULL, site {text}, class {text}, sender_domain {text}, tag {text}, source {text},
+    cause {text}, accepted {int} NOT NULL,
     delivered {int} NOT NULL, deferred {int} NOT NULL, failed {int} NOT NULL, cancelled {int} NOT NULL,
     bounced {int} NOT NULL, complained {int} NOT NULL, unsubscribed {int} NOT NULL, waits {text} NOT NULL,
     PRIMARY KEY (span, cut, start, username, number)

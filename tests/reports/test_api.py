@@ -68,10 +68,11 @@ def test_csv_has_no_formula_and_is_never_a_part(relay, api):
 def test_bad_requests_name_their_field(api):
     for query in (
         "since=soon",
-        "since=2027-01-01T10:00",
+        "since=01/02/2027",
         "until=2027-13-01",
         "since=1d&until=2d",
         "by=colour",
+        "tag=%00",
     ):
         reply = api.request("GET", f"/v1/report?{query}")
         assert (reply.status, reply.json["error"][:2]) == (422, query[:2]), reply.body

@@ -1,7 +1,6 @@
 """Reports: counts, rates and times to delivery, as the API gives them and as CSV."""
 
 import asyncio
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Final
@@ -11,9 +10,10 @@ import msgspec
 from relay.admin.operations.problems import invalid, parsed
 from relay.admin.operations.requests import AskReport
 from relay.admin.operations.results import File, Report, ReportRow
+from relay.admin.operations.times import parse_start
 from relay.clock import Clock
 from relay.core.suppression.csv_files import safe_cell
-from relay.core.units import format_time, parse_duration, parse_time
+from relay.core.units import format_time, parse_time
 from relay.reports.periods import DAY, HOUR
 from relay.reports.reading import Reading, Sums, TooLarge
 from relay.reports.waits import percentiles
@@ -34,14 +34,16 @@ class ReportOperations:
     async def report(self, request: AskReport) -> Report:
         now = self._clock.now()
         since = parsed(lambda text: _moment(text, now), request.since, "since")
-        # The present moment belongs to the report, even at the very start of an hour.
         until = parsed(lambda text: _moment(text, now), request.until, "until") if request.until else now
         if since > until:
             raise invalid("since: it is later than `until`, which is by default the present")
-        until += 0.001 * (until == now)
+        if until == now:  # The present moment is included, even at the very start of an hour.
+            until += 0.001
         by = list(dict.fromkeys(request.by))
         given = msgspec.to_builtins(request)
         wanted = {name: given[name] for name in FIELDS if name in given}
+        if name := next((name for name, value in wanted.items() if "\0" in value), None):
+            raise invalid(f"{name}: it has a NUL character")
         if "sender_domain" in wanted:
             wanted["sender_domain"] = wanted["sender_domain"].lower()
         step = min((_STEPS[name] for name in by if name in _STEPS), default=0)
@@ -65,10 +67,7 @@ class ReportOperations:
 
 
 def _moment(text: str, now: float) -> float:
-    if re.fullmatch(r"\d{4}-\d\d-\d\d", text.strip()):
-        text = f"{text.strip()}T00:00:00Z"
-    time = parse_time(text) if re.match(r"\s*\d{4}-", text) else now - parse_duration(text)
-    return min(max(time, 0), _LAST_TIME)
+    return min(max(parse_start(text, now), 0), _LAST_TIME)
 
 
 def _rows(sums: Sums, by: Sequence[str], limit: int) -> list[ReportRow]:

@@ -336,9 +336,7 @@ class ListEvents(Request, frozen=True, kw_only=True):
 
 
 class AskReport(Request, frozen=True, kw_only=True):
-    since: Annotated[str, about('So long ago, like "30d"; or a date in UTC; or a time with its zone.')] = (
-        "30d"
-    )
+    since: Annotated[str, about('So long ago, like "30d", or a date or time, by default in UTC.')] = "30d"
     until: Annotated[str | None, about("Likewise, and not included. Default: now.")] = None
     by: Annotated[tuple[ReportBy, ...], about("What the mail of a row has in common.")] = ()
     user: AsUser = None

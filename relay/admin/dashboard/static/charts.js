@@ -7,7 +7,9 @@ import { card, toneOf } from "./widgets.js";
 const HEIGHT = 170;
 const DAY = 86400;
 const COMPACT = new Intl.NumberFormat(undefined, { notation: "compact", maximumFractionDigits: 1 });
-const ROUND = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
+const ROUND = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9].flatMap((power) =>
+  [1, 2, 5].map((digit) => digit * 10 ** power),
+);
 const UNITS = {
   count: { read: number, mark: COMPACT.format, leastTop: 4, incrs: ROUND },
   rate: { read: percent, mark: percent, leastTop: 0, incrs: ROUND.map((value) => value / 10_000) },
@@ -15,7 +17,21 @@ const UNITS = {
     read: wait,
     mark: (value) => value && wait(value),
     leastTop: 1,
-    incrs: [0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 600, 1200, ...[2, 6, 12, 48, 240, 2400].map((n) => n * 3600)],
+    incrs: [
+      0.25,
+      0.5,
+      1,
+      2,
+      5,
+      10,
+      20,
+      60,
+      120,
+      300,
+      600,
+      1200,
+      ...[2, 6, 12, 48, 240, 2400].map((n) => n * 3600),
+    ],
   },
 };
 const DARK = matchMedia("(prefers-color-scheme: dark)");
@@ -83,7 +99,7 @@ class TimeChart extends HTMLElement {
     const options = {
       width: this.clientWidth,
       height: HEIGHT,
-      padding: [8, 16, 0, 0],
+      padding: [8, 26, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { x: false }, points: { show: false } },
       tzDate: timeZone && ((time) => uPlot.tzDate(new Date(time * 1000), timeZone)),
@@ -97,9 +113,16 @@ class TimeChart extends HTMLElement {
           size: 26,
           space: 70,
           grid: { show: false },
-          incrs: [300, 900, 1800, 3600, 10800, 21600, 43200, ...[1, 2, 7, 14, 30, 60, 180, 365, 3650].map((n) => n * DAY)].filter(
-            (seconds) => seconds >= step,
-          ),
+          incrs: [
+            300,
+            900,
+            1800,
+            3600,
+            10800,
+            21600,
+            43200,
+            ...[1, 2, 7, 14, 30, 60, 180, 365, 3650].map((n) => n * DAY),
+          ].filter((seconds) => seconds >= step),
           values: (_, marks, index, space, apart) => marks.map((time) => timeMark(time, apart, timeZone)),
         },
         {
@@ -137,8 +160,16 @@ class TimeChart extends HTMLElement {
   #read(index) {
     const { times, series, step, timeZone, unit, limit } = this.#data;
     const { read } = UNITS[unit];
-    const at = index ?? Math.max(0, series[0].values.findLastIndex((value) => value !== null));
-    const style = { dateStyle: step > 60 ? "medium" : undefined, timeStyle: step < DAY ? "short" : undefined };
+    const at =
+      index ??
+      Math.max(
+        0,
+        series[0].values.findLastIndex((value) => value !== null),
+      );
+    const style = {
+      dateStyle: step > 60 ? "medium" : undefined,
+      timeStyle: step < DAY ? "short" : undefined,
+    };
     this.#chosen = index;
     this.#reading.replaceChildren(
       h("time", new Date(times[at] * 1000).toLocaleString(undefined, { ...style, timeZone }), " ", timeZone),
@@ -162,7 +193,8 @@ function stacked(series) {
 function styleOf({ tone, shape, values }) {
   const paint = colour("--paint", tone);
   const plain = { stroke: paint, width: 1.5, points: { show: false } };
-  if (shape === "bar") return { ...plain, width: 0, fill: paint, paths: uPlot.paths.bars({ size: [0.72, 48] }) };
+  if (shape === "bar")
+    return { ...plain, width: 0, fill: paint, paths: uPlot.paths.bars({ size: [0.72, 48] }) };
   if (shape === "area") return { ...plain, fill: paint.replace(")", ", 0.16)") };
   if (shape === "limit") return { ...plain, width: 1, dash: [5, 4] };
   // No line reaches a point that has gaps on both sides.

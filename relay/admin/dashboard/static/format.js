@@ -90,6 +90,13 @@ export function number(value) {
   return value.toLocaleString();
 }
 
+/** For a place that has no room for a large number's every digit. */
+export function briefly(value) {
+  return value < 1e6
+    ? number(value)
+    : value.toLocaleString(undefined, { notation: "compact", maximumSignificantDigits: 4 });
+}
+
 export function percent(rate) {
   return rate?.toLocaleString(undefined, { style: "percent", maximumSignificantDigits: 3 }) ?? "–";
 }

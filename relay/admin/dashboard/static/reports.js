@@ -4,7 +4,7 @@ import { get, request } from "./api.js";
 import { chart, OUTCOMES } from "./charts.js";
 import { toast } from "./dialog.js";
 import { h } from "./dom.js";
-import { CAUSES, counted, number, percent, wait, words } from "./format.js";
+import { briefly, CAUSES, counted, number, percent, wait, words } from "./format.js";
 import { live } from "./live.js";
 import { given, href, queryOf } from "./route.js";
 import {
@@ -36,6 +36,7 @@ const FIELDS = {
   cause: "Cause",
 };
 const GROUPINGS = { ...FIELDS, day: "Day (UTC)", hour: "Hour (UTC)" };
+const COUNTS = ["accepted", "delivered", "deferred", "failed", "bounced", "complained", "unsubscribed"];
 const RATES = { bounce_rate: "Bounce rate", complaint_rate: "Complaint rate" };
 const WAITS = [
   { key: "p50_seconds", label: "Median", tone: "info", shape: "line" },
@@ -100,7 +101,10 @@ async function report(asked, by) {
   const [since, until, now] = [found.since, found.until, found.now].map((time) => Date.parse(time) / 1000);
   const span = [found.since, found.until].map((time) => time.slice(0, 16).replace("T", " ")).join(" to ");
   if (!found.row_count)
-    return h("div.card", empty("There was no such mail.", `From ${span} UTC. Reports go back as far as retention.reports.`));
+    return h(
+      "div.card",
+      empty("There was no such mail.", `From ${span} UTC. Reports go back as far as retention.reports.`),
+    );
   const end = Math.min(until, now + 1);
   const [unit, step] = end - since <= 3 * DAY && now - since < 7 * DAY ? ["hour", HOUR] : ["day", DAY];
   const { rows } = await get("v1/report", { ...asked, by: unit });
@@ -109,12 +113,15 @@ async function report(asked, by) {
   for (let time = since - (since % step); time < end; time += step)
     points.push({ time, accepted: 0, delivered: 0, deferred: 0, failed: 0, ...known.get(time) });
   const axis = { step, timeZone: "UTC" };
-  const cut = found.row_count > ROWS ? ` These are ${ROWS} of ${counted(found.row_count, "row")}.` : "";
+  const cut = found.row_count > ROWS ? ` The CSV has all ${counted(found.row_count, "row")}.` : "";
   return [
     Object.keys(RATES)
       .filter((name) => isOver(found.total, name, found))
       .map((name) =>
-        notice("bad", `The ${words(name).toLowerCase()} is ${percent(found.total[name])}. The large providers object from ${percent(found.limits[name])}.`),
+        notice(
+          "bad",
+          `The ${words(name).toLowerCase()} is ${percent(found.total[name])}. The large providers object from ${percent(found.limits[name])}.`,
+        ),
       ),
     tiles(found),
     h(
@@ -129,7 +136,11 @@ async function report(asked, by) {
         }),
       ),
     ),
-    card(`By ${by.map((name) => GROUPINGS[name].replace(/^./, (first) => first.toLowerCase())).join(" and ")}`, null, h("div.report", rowTable(found))),
+    card(
+      `By ${by.map((name) => GROUPINGS[name].replace(/^./, (first) => first.toLowerCase())).join(" and ")}`,
+      null,
+      h("div.report", rowTable(found)),
+    ),
     h("p.quiet", `From ${span} UTC.${cut}`),
   ];
 }
@@ -144,11 +155,11 @@ function tiles(found) {
     tile(RATES[name], percent(total[name]), note, { tone: isOver(total, name, found) && "bad" });
   return h(
     "div.tiles",
-    tile("Accepted", number(total.accepted), `${number(total.cancelled)} cancelled`),
-    tile("Delivered", number(total.delivered), counted(total.deferred, "deferral")),
+    tile("Accepted", briefly(total.accepted), `${number(total.cancelled)} cancelled`),
+    tile("Delivered", briefly(total.delivered), counted(total.deferred, "deferral")),
     rateTile("bounce_rate", `${number(total.failed)} failed, ${number(total.bounced)} later`),
     rateTile("complaint_rate", counted(total.complained, "complaint")),
-    tile("Unsubscribed", number(total.unsubscribed), "recipients"),
+    tile("Unsubscribed", briefly(total.unsubscribed), "recipients"),
     tile("Median delivery", wait(total.p50_seconds), `95% within ${wait(total.p95_seconds)}`),
   );
 }
@@ -162,20 +173,25 @@ function rowTable(found) {
         ? h("span.badge.bad", { title: "Over the large providers' limit" }, `▲ ${percent(row[name])}`)
         : percent(row[name]),
   ];
+  // Mail has no site, address or cause yet when it is accepted.
+  const ofAttempts = found.by.some((name) => ["site", "source", "cause"].includes(name));
+  const counts = COUNTS.filter((name) => !(ofAttempts && name === "accepted"));
+  const rows = found.rows.filter((row) => counts.some((name) => row[name]));
+  if (!rows.length) return empty("None of this mail has been tried yet.");
   const columns = [
     ...found.by.map((name) => [GROUPINGS[name], (row) => valueOf(row, name)]),
-    ...["accepted", "delivered", "deferred", "failed", "bounced", "complained"].map(count),
+    ...counts.map(count),
     ...Object.entries(RATES).map(rate),
     ["Median #", (row) => wait(row.p50_seconds)],
     ["95% #", (row) => wait(row.p95_seconds)],
   ];
-  return table(found.rows, (row) => JSON.stringify(found.by.map((name) => row[name])), Object.fromEntries(columns));
+  return table(rows, (row) => JSON.stringify(found.by.map((name) => row[name])), Object.fromEntries(columns));
 }
 
 /** A value leads to the report on its own mail. */
 function valueOf(row, name) {
   const value = row[name];
   if (!(name in FIELDS)) return h("time", value.slice(0, 16).replace("T", " "));
-  if (!value) return h("span.quiet", name === "site" ? "Before any attempt" : "None");
+  if (!value) return h("span.quiet", "None");
   return link(here({ [name]: value }), name === "cause" ? (CAUSES[value] ?? value) : value);
 }
