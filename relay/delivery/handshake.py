@@ -95,7 +95,9 @@ class Handshake:
             why = protocol.broken
             # A banner may show that this is no SMTP server. Later text is not quoted: it may echo the login.
             if why and protocol.uncoded and self.stage is Stage.CONNECT:
-                why += f", after a line without a code: {clean_text(line.uncoded.decode(errors='replace'))}"
+                why += (
+                    f", after a line without a code: {clean_text(protocol.uncoded.decode(errors='replace'))}"
+                )
             if isinstance(error, Unusable) and self.stage is not Stage.TLS:
                 protocol.send(b"QUIT\r\n")  # RFC 5321 §4.1.1.10
             protocol.abort()

@@ -208,7 +208,7 @@ def test_only_the_recipient_that_needs_smtputf8_fails_for_lack_of_it(relay):
 def test_a_bug_in_one_delivery_is_retried_and_logged(relay, mx, monkeypatch):
     relay.tolerate_bugs = True
     with monkeypatch.context() as broken:
-        broken.setattr("relay.delivery.transaction.Connection._envelope", lambda *_: 1 / 0)
+        broken.setattr("relay.delivery.transaction.envelope", lambda *_: 1 / 0)
         name = relay.send()
         assert fates(relay, name) == ["queued 1"]
     relay.advance("2m")
