@@ -8,9 +8,9 @@ from typing import Final, NamedTuple
 from relay.config.errors import SettingsError
 from relay.core.address import BadAddress, parse_address
 
-_QUOTED: Final = r'"(?:[^"\\]|\\.)*+"'
+_QUOTED: Final = r'"(?:[^"\\]|\\.)*+"?'  # A quote that is never closed takes the rest of its line.
 _ENTRY: Final = re.compile(rf'({_QUOTED}|[^\s:"]+)\s*:(.*)')
-_BEFORE_COMMENT: Final = re.compile(rf'(?:{_QUOTED}|\([^()]*+\)|[^"#]|(?<=[^\s,])#)*+(?=#)')
+_BEFORE_COMMENT: Final = re.compile(rf'(?:{_QUOTED}|\([^()]*+\)|[^"#]|(?<=[^\s,:])#)*+(?=#)')
 _TOKEN: Final = re.compile(rf'\([^()]*+\)|<[^<>]*+>|(?:{_QUOTED}|[^\s,"<(])++|\S')
 _INCLUDE: Final = ":include:"
 _DEEPEST: Final = 20
@@ -70,11 +70,12 @@ class AliasesFile:
     def _targets(self, words: list[tuple[str, str]], trail: tuple[Path, ...]) -> list[str]:
         targets: list[str] = []
         for where, word in words:
+            word = word.removeprefix("\\")  # It asks for the local mailbox, and there are none.
             plain = word.strip('"')
             if plain.lower().startswith(_INCLUDE):
                 targets += self._include(trail[-1].parent / plain[len(_INCLUDE) :].strip(), where, trail)
             elif not plain.startswith(("|", "/")):
-                targets.append(self._address(word.removeprefix("\\"), where))
+                targets.append(self._address(word, where))
             elif plain != "/dev/null":
                 kind = "a program" if plain.startswith("|") else "a file"
                 raise SettingsError(

@@ -105,7 +105,9 @@ def _find(kind: Any, words: list[str], raw: Any) -> tuple[Any, list[str | int], 
         elif origin is dict and word:
             # A shell allows only letters, digits and underscores in a name.
             known = {re.sub(r"\W", "_", name).upper(): name for name in raw or ()}
-            key, kind = known.get(word, word.lower() if word.isupper() else word), bare_type(members[1])
+            new = word.lower() if word.isupper() else word
+            key = known.get(word, new.replace("_", "-") if keys[-1] == "headers" else new)
+            kind = bare_type(members[1])
         elif _holds_tables(kind):
             most = len(raw or ()) or int(keys == ["listeners"])  # There is a listener by default.
             if not (word.isdecimal() and int(word) <= most):

@@ -36,7 +36,9 @@ class Copies:
             return []
         served = {row.address.lower() for row in original.rows if not row.finished}
         addressees = [
-            Addressee(one, "NEVER") for one in self._aliases().expand(archive) if one.lower() not in served
+            Addressee(one, "NEVER")
+            for one in self._aliases().expand(str(archive))
+            if one.lower() not in served
         ]
         if not addressees:
             return []

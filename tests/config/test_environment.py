@@ -43,6 +43,7 @@ def test_variables_complete_and_extend_the_files_tables():
         destinations."example.com".connections = 3
         """,
         RELAY__ROUTES__0__PASSWORD="new",
+        RELAY__ROUTES__0__HEADERS__X_SITE="7",
         RELAY__ROUTES__0__FEEDBACK__SECRET_ENV="HOOK",
         RELAY__USERS__WEB_APP__TOKEN="one",
         RELAY__USERS__BILLING__TOKEN="two",
@@ -56,7 +57,7 @@ def test_variables_complete_and_extend_the_files_tables():
         "Web-App": "one",
         "billing": "two",
     }
-    assert settings.destinations["example.com"].connections == 4
+    assert settings.destinations["example.com"].connections == 4 and first.headers == {"x-site": "7"}
     assert [str(one.address) for one in settings.listeners] == ["127.0.0.1:2525", "127.0.0.1:26"]
 
 

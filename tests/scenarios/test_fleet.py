@@ -9,6 +9,7 @@ import pytest
 from relay.delivery.dkim import generate_key
 from relay.delivery.dns import hosts_file
 from tests.intake.client import HASH, PASSWORD
+from tests.postgres import engine, postgres  # noqa: F401
 
 ARCHIVE = "all@archive.test"
 LARGE = "A line of text.\n" * 30_000
@@ -23,27 +24,27 @@ def signing(tmp_path):
     return settings, lambda mail: dkim.verify(mail.raw, dnsfunc=lambda *_, **__: record.encode())
 
 
-def test_dev_null_takes_mail_and_reports_and_sends_nothing(start_relay, tmp_path):
+def test_dev_null_takes_mail_and_reports_and_sends_nothing(start_relay, tmp_path, engine):  # noqa: F811
     (tmp_path / "aliases").write_text("nobody: /dev/null\nroot: nobody, ana@example.net\n")
-    relay = start_relay(aliases_file=str(tmp_path / "aliases"))
+    relay = start_relay(aliases_file=str(tmp_path / "aliases"), **engine)
     (row,) = relay.rows(relay.send("nobody", text=LARGE, rcpt_options=["NOTIFY=SUCCESS"]))
     assert (row.state, row.reply) == ("delivered", "Discarded: it is an alias for /dev/null")
     relay.send(["nobody", "root", "unknown@example.net"], sender="nobody")
     relay.advance("1d")
     assert relay.sink.delivered == ["ana@example.net"] and not relay.app.scheduler.backlog.total
-    assert not os.listdir(relay.app.queue.store.folder.bodies)
+    assert not os.listdir(relay.app.queue.store.files.folder)
 
 
 @pytest.mark.parametrize("text", ["Hello", LARGE], ids=["small", "large"])
-def test_the_archive_gets_one_signed_copy_that_leads_nowhere(start_relay, signing, text):
-    relay = start_relay(copy_to=ARCHIVE, dkim=signing[0])
+def test_the_archive_gets_one_signed_copy_that_leads_nowhere(start_relay, signing, text, engine):  # noqa: F811
+    relay = start_relay(copy_to=ARCHIVE, dkim=signing[0], **engine)
     headers = {"X-Relay-Idempotency-Key": "k", "X-Relay-Replace-Key": "r"}
     (name,) = {relay.send("ana@example.net", text=text, headers=headers) for _ in range(2)}
     relay.settle()
     original, copy = relay.wait_for_mail("ana@example.net"), relay.wait_for_mail(ARCHIVE)
     assert (len(relay.mail), copy.sender, copy.text) == (2, "", original.text) and signing[1](copy)
     assert b"archive" not in original.raw and [row.address for row in relay.rows(name)] == ["ana@example.net"]
-    assert not os.listdir(relay.app.queue.store.folder.bodies)
+    assert not os.listdir(relay.app.queue.store.files.folder)
 
 
 @pytest.mark.relay(copy_to=ARCHIVE)
