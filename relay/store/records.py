@@ -5,6 +5,7 @@ from typing import Final
 
 import msgspec
 
+from relay.store import rollups
 from relay.store.change import Change, StoredRecord
 from relay.store.database import Columns, Database
 
@@ -47,7 +48,7 @@ def rename_in_history(db: Database, user: str, start: int, up_to: int) -> int | 
         [former(user), start, end or up_to, user],
     )
     if end is None:
-        db.execute("UPDATE rollups SET username = ? WHERE username = ?", [former(user), user])
+        rollups.rename_user(db, user, former(user))
         old, new = (f'"user":{msgspec.json.encode(name).decode()}' for name in (user, former(user)))
         db.execute(
             """UPDATE events SET detail = replace(detail, ?, ?)

@@ -51,6 +51,7 @@ class Progress(msgspec.Struct, frozen=True):
 
     counted: int = 0  # The id of the last event.
     numbered: int = 0  # How many rows were ever written.
+    renamed: int = 0  # How many times a user's rows were given another name.
     merged: dict[int, int] = {}  # By span: the time up to which its periods have been made.
     kept: dict[int, int] = {}  # By span: the time before which its periods have been dropped.
     loose: list[tuple[Period, int]] = []  # The rows that each period has gained since it was last folded.
@@ -147,6 +148,18 @@ def advance(
     return True
 
 
+def rename_user(db: Database, old: str, new: str) -> None:
+    db.take_turns("rollups")
+    before = progress(db)
+    span = 0
+    while span := db.value("SELECT min(span) FROM rollups WHERE span > ?", [span]):
+        condition, named = db.among("start", _starts(db, Stretch(span, 0, int(NEVER))))
+        sql = f"UPDATE rollups SET username = ? WHERE span = ? AND cut IN ({_CUTS}) AND {condition}"
+        db.execute(f"{sql} AND username = ?", [new, span, named, old])
+    # A step that was worked out with the old name must not be committed.
+    advance(db, before, msgspec.structs.replace(before, renamed=before.renamed + 1), [], {})
+
+
 def forget(db: Database) -> None:
     db.execute("DELETE FROM rollups")
     counted = db.value("SELECT max(id) FROM events") or 0
@@ -170,9 +183,8 @@ def add_up(
     matches = "".join(f" AND {_READ[name]} = ?" for name in wanted)
     selects, values = [], list[object]()
     for stretch in stretches:
-        # With the starts named one by one, the key leads straight to a user's rows.
-        if starts := db.select(tuple[int], ["DISTINCT start"], _WITHIN, [TOTALS, *stretch]):
-            condition, named = db.among("start", [start for (start,) in starts])
+        if starts := _starts(db, stretch):
+            condition, named = db.among("start", starts)
             selects.append(
                 f"SELECT {listed} FROM rollups WHERE cut = ? AND span = ? AND {condition}{matches}"
             )
@@ -184,9 +196,15 @@ def add_up(
         return None
     keys = [f"start / {step} * {step}"] if step else []
     keys += [f"by_{name}" for name in by]
-    sums = [*(f"sum({name})" for name in COUNTS), db.joined("waits", "")]
+    sums = [*(f"sum({name})" for name in COUNTS), f"COALESCE({db.joined('waits', '')}, '')"]
     rest = f"({rows}) AS found" + (f" GROUP BY {_positions(keys)}" if keys else "")
-    return [row for row in db.select(tuple[Any, ...], keys + sums, rest, values) if row[-1] is not None]
+    found = db.select(tuple[Any, ...], keys + sums, rest, values)
+    return [row for row in found if None not in row]  # The sums of no rows at all are NULL.
+
+
+def _starts(db: Database, stretch: Stretch) -> list[int]:
+    """Of the periods that have rows. With these named one by one, the key leads straight to a user's."""
+    return [start for (start,) in db.select(tuple[int], ["DISTINCT start"], _WITHIN, [TOTALS, *stretch])]
 
 
 def _positions(columns: Sequence[str]) -> str:

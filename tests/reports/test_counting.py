@@ -167,3 +167,21 @@ async def test_ten_thousand_users_each_keep_their_own_total(queue):
     assert [row.sender_domain for row in (await report(queue, "sender_domain", user="u77")).rows] == ["d77"]
     rare, *rest = (await report(queue, "sender_domain")).rows
     assert (rare.sender_domain, rare.unsubscribed + len(rest)) == ("other", 10_000)
+
+
+async def test_a_users_name_is_freed_even_of_a_step_that_was_under_way(queue, monkeypatch):
+    await complain(queue, START - 20 * DAY, user="shop")
+    await queue.parts.counting.tend()
+    await complain(queue, START, user="shop")
+    sum_events = queue.store.sum_events
+
+    async def sum_and_then_rename(*arguments):
+        monkeypatch.undo()
+        sums = await sum_events(*arguments)
+        await queue.store.rename_in_history("shop", 1)
+        return sums
+
+    monkeypatch.setattr(queue.store, "sum_events", sum_and_then_rename)
+    assert [(row.user, row.complained) for row in (await report(queue, "user")).rows] == [
+        ("shop(removed)", 2)
+    ]
