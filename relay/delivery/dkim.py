@@ -41,6 +41,10 @@ _SIGNATURE_WIDTH: Final = 72
 _FIX: Final = "make a new one with `relay dkim-key`"
 
 
+class UnusableKey(ValueError):
+    """Mail should be signed with a key that cannot be used just now."""
+
+
 def generate_key(
     kind: Literal["rsa", "ed25519"] = "rsa", bits: int = 2048, *, as_der: bool = False
 ) -> tuple[bytes, str]:
@@ -211,7 +215,7 @@ class KeyFile:
         self.if_usable()
 
     def current(self) -> Signer:
-        """Raises ValueError while the file holds no key."""
+        """Raises UnusableKey while the file holds no key."""
         try:
             self._watched = self._watched or Watched(
                 [self.setting.key], self._load, every=0, keep_last_good=False
@@ -219,11 +223,11 @@ class KeyFile:
             signer, self.fault = self._watched.current(), ""
         except ValueError as error:
             self.fault = str(error)
-            raise
+            raise UnusableKey(self.fault) from None
         return signer
 
     def if_usable(self) -> Signer | None:
-        with suppress(ValueError):
+        with suppress(UnusableKey):
             return self.current()
         return None
 

@@ -40,7 +40,7 @@ _SES_HOST: Final = re.compile(
 )
 _REPLACED_BY_SES: Final = (b"date", b"message-id")
 
-# Takes a message, its final head, and whether a route has rewritten its From. Raises ValueError.
+# Takes a message, its final head, and whether a route has rewritten its From. Raises UnusableKey.
 SignersFor = Callable[[Message, bytes, bool], Sequence[dkim.Signer]]
 
 
@@ -309,7 +309,7 @@ class Preparer:
         try:
             if self._signers_for(message, content.head, False):
                 return None
-        except ValueError:  # `prepare` meets it again, and its caller reports it.
+        except dkim.UnusableKey:  # `prepare` meets it again, and its caller reports it.
             return None
         return _outgoing(content, offer)
 

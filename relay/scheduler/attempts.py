@@ -15,6 +15,7 @@ from relay.core.model import Cause, Content, Outcome, Recipient, Stage, Verdict
 from relay.core.verdict import quotable, trouble
 from relay.core.warm_up import is_lasting, is_objection
 from relay.delivery.attempt import Attempt, Result, Stall
+from relay.delivery.dkim import UnusableKey
 from relay.delivery.session import Session
 from relay.delivery.stamps import Stamps
 from relay.log import log
@@ -219,6 +220,9 @@ class Attempts:
             if not isinstance(error, MissingBody | OSError):  # The database is away; that is no attempt.
                 return result
             words = "The relay cannot read the message, or a file that it needs; see its log"
+        elif isinstance(error, UnusableKey):  # Its lane could not know, or the key has only just broken.
+            log.error("delivery.cannot_sign", queue_id=name, error=str(error))
+            words = "The relay cannot use the DKIM key that should sign the message; see its log"
         else:
             log.bug("delivery.failed", error, queue_id=name)
             words = "An error in the relay; see its log"

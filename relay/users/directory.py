@@ -48,6 +48,7 @@ class Directory:
         self.webhooks: dict[str, UserWebhook] = {}
         self.domains: dict[str, Domain] = {}
         self.removed: set[Removal] = set()  # Users and domains that once were here.
+        self.damaged: set[str] = set()  # Users among those whose record is there, but cannot be read.
         self.version = 0  # Of the last record that was read. Zero while the store has never had one.
         self.observers: list[Callable[[Sequence[Record | Removal]], object]] = []
         self._tables: dict[type[Record], dict[str, Any]] = {
@@ -160,10 +161,15 @@ class Directory:
                     return
 
     def _take(self, page: Sequence[StoredRecord]) -> None:
-        news = [from_stored(one) for one in page if one.version > self.version and one.kind in KINDS]
+        unread = [one for one in page if one.version > self.version and one.kind in KINDS]
+        news = [from_stored(one) for one in unread]
         self.version = max([self.version, *(one.version for one in page)])
-        for one in news:
-            kind = one.kind if isinstance(one, Removal) else type(one)
+        for stored, one in zip(unread, news, strict=True):
+            kind = KINDS[stored.kind]
+            if kind is Account and stored.value and isinstance(one, Removal):
+                self.damaged.add(one.name)
+            elif kind is Account:
+                self.damaged.discard(one.name)
             former = self._tables[kind].pop(one.name, None)
             if isinstance(former, Account):
                 self._users.pop(one.name, None)

@@ -9,14 +9,16 @@ from relay.config.settings import Settings
 from relay.core.address import domain_of
 from relay.core.mime.headers import from_domain
 from relay.core.model import Message
-from relay.delivery.dkim import KeyFile, Signer, key_from_der
+from relay.delivery.dkim import KeyFile, Signer, UnusableKey, key_from_der
 from relay.users.directory import Directory, with_parents
 from relay.users.records import Domain, DomainKey
 from relay.users.sealing import CannotOpen, Sealer
 
 # A replaced key signs beside the new one for so long, since some name servers may not have the new one yet.
 OVERLAP: Final = 3600.0
-_MOST_LOADED: Final = 2000
+_MOST_LOADED: Final = (
+    1000  # A key that has signed takes 9 KB. One that must be loaded again signs half as fast.
+)
 
 
 class Keyring:
@@ -53,7 +55,7 @@ class Keyring:
         return fault
 
     def signers(self, message: Message, head: bytes, is_rewritten: bool) -> Sequence[Signer]:
-        """Raises ValueError for mail that should be signed and cannot be. It is never sent unsigned."""
+        """Raises UnusableKey for mail that should be signed and cannot be. It is never sent unsigned."""
         if not (self.files or self._directory.domains) or (message.options.is_report and message.client):
             return ()  # Such a report was written by a stranger.
         author = from_domain(head)
@@ -89,7 +91,7 @@ class Keyring:
                 continue
         if not signers:
             why = self.fault_of(domain) or "it is not published"
-            raise ValueError(f"the DKIM key of {domain.name} cannot be used: {why}")
+            raise UnusableKey(f"the DKIM key of {domain.name} cannot be used: {why}")
         return signers
 
     def _load(self, domain: str, key: DomainKey) -> Signer:

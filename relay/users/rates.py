@@ -43,8 +43,9 @@ class UserRates:
         return Charge(self._directory.identity(name), quotas) if quotas else None
 
     def note(self, charge: Charge) -> None:
-        """Call it once the store has filled the charge in."""
-        self._last_charges.put(charge.name, charge)
+        """Call it once the store has filled the charge in. Only a quota that is used up matters here."""
+        if any(sum(charge.used.get(rate.period, {}).values()) >= rate.count for rate in charge.quotas):
+            self._last_charges.put(charge.name, charge)
 
     def _allowances(self, name: str) -> list[Allowance]:
         user = self._directory.user(name)

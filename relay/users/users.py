@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Final, Literal, NamedTuple
 
+from relay.caching import Recent
 from relay.clock import Clock
 from relay.config.settings import Settings
 from relay.core.keys import FOREIGN_AUTHOR, LaneKey
@@ -24,6 +25,7 @@ from relay.users.verifier import Verifier
 
 _LOOK_EVERY: Final = 0.5  # For a key file that was mended, and for changes whose notice was lost.
 _RESEALED_AT_ONCE: Final = 500
+_MOST_REMEMBERED: Final = 2000
 
 
 class Hindrance(NamedTuple):
@@ -49,6 +51,9 @@ class Users:
         self.verifier = Verifier(settings, clock, store, self.directory)
         self.observers: list[Callable[[], object]] = []  # Told whenever a hindrance may have ended.
         self.directory.observers.append(lambda _: self._tell())
+        self._unhindered = Recent[tuple[str, str], None](
+            _MOST_REMEMBERED
+        )  # It is asked often for each message.
         self._told = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -86,9 +91,16 @@ class Users:
 
     def hindrance(self, lane: LaneKey) -> Hindrance | None:
         """The answer depends only on the lane's user and author."""
-        directory, user, author = self.directory, lane.user, lane.author
-        if not self.may_hinder:
+        if not self.may_hinder or (sender := (lane.user, lane.author)) in self._unhindered:
             return None
+        if not (lane.user or lane.sender_domain):  # A report, whose From field may be a stranger's.
+            return None
+        if (hindrance := self._find_hindrance(*sender)) is None:
+            self._unhindered.put(sender, None)
+        return hindrance
+
+    def _find_hindrance(self, user: str, author: str) -> Hindrance | None:
+        directory = self.directory
         if user:
             if suspension := directory.suspensions.get(user):
                 return hindrance_of(suspension)
@@ -96,8 +108,6 @@ class Users:
                 return Hindrance("user", user, f"The user {user} has been removed.")
             if author != FOREIGN_AUTHOR and self._has_lost(user, author):
                 return Hindrance("domain", author, f"The user {user} may no longer send as {author}.")
-        elif not lane.sender_domain:  # A report, whose From field may be a stranger's.
-            return None
         source = self.keyring.source_for(author)
         if not isinstance(source, Domain):
             name = next((file.setting.domain for file in source if file.fault), "")
@@ -159,6 +169,7 @@ class Users:
         return [*self.directory.domains.values(), *self.directory.webhooks.values()]
 
     def _tell(self) -> None:
+        self._unhindered.clear()
         for observer in self.observers:
             observer()
 
@@ -180,7 +191,11 @@ class Users:
                 async with asyncio.timeout(_LOOK_EVERY):
                     await self._told.wait()
             self._told.clear()
-            if [file for file in self.keyring.files if file.fault and file.if_usable()]:
+            if broken := [
+                file for file in self.keyring.files if file.fault
+            ]:  # Each has just broken, or may have been mended.
+                for file in broken:
+                    file.if_usable()
                 self._tell()
             try:
                 if self._store.ownership.shared:

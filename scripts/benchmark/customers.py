@@ -47,25 +47,27 @@ async def _relay_with(lab: Lab, count: int) -> AsyncIterator[Relay]:
 
 async def customers(lab: Lab) -> Figures:
     """10,000 users, each with a domain, a key and a quota"""
-    count, starts, sizes = lab.scaled(_USERS), [], {}
+    count, starts, at_rest, peaks = lab.scaled(_USERS), [], [], {}
 
     async def rate(users: int, sending: int) -> float:
         async with _relay_with(lab, users) as relay:
-            started = await relay.restart()
+            started, size = await relay.restart(), relay.resident_mb()
             batch = await lab.deliver(
-                Load(20_000, via="raw", signed=True, customers=sending), relay.http_port
+                Load(10_000, via="raw", signed=True, customers=sending), relay.http_port
             )
             if users == count:
                 starts.append(started)
-                sizes[sending] = relay.resident_mb(peak=True)
+                at_rest.append(size)
+                peaks[sending] = relay.resident_mb(peak=True)
             return batch.rate
 
-    for sending in dict.fromkeys([min(100, count), count]):
+    for sending in dict.fromkeys([1, min(100, count), count]):
         _, many, ratio = await lab.compare(partial(rate, 1, 1), partial(rate, count, sending))
         yield Figure(f"Signed mail from {sending:,} of them in turn", many, "messages/s")
         yield Figure("That, against a relay with one user", 100 * ratio, "%", least=90)
-        yield Figure("Peak resident memory", sizes[sending], "MB", most=150)
+        yield Figure("Peak resident memory in that burst", peaks[sending], "MB", most=150)
     yield Figure("From launch to listening", statistics.median(starts), "s", most=3)
+    yield Figure("Resident memory then", statistics.median(at_rest), "MB", most=150)
     async with _relay_with(lab, count) as relay:
         await relay.restart()
         times = []

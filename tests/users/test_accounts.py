@@ -6,7 +6,7 @@ import pytest
 
 from relay.core.units import format_time
 from tests.admin.api import FULL
-from tests.users.parts import Operator, logged_in
+from tests.users.parts import KEY, Operator, logged_in
 
 LETTER = b"From: app@a.test\r\nSubject: Hi\r\n\r\nHello\r\n"
 
@@ -150,6 +150,29 @@ def test_a_damaged_record_harms_only_its_own_user(relay, admin):
     relay.advance("2m")
     assert relay.sink.delivered == ["bo@example.net"]
     assert admin.waiting(waiting)[0] == "user"
+    admin.free_user("a")
+    relay.wait_for_mail("ana@example.net")
+
+
+def test_odd_text_in_a_path_or_a_search_is_no_fault_of_the_relays(start_relay, engine):
+    admin = Operator(start_relay(store=engine.get("store", {}) | {"key": KEY}))
+    admin.put("/v1/users/a")
+    for odd in ("%00", "%ff", "%ED%A0%80", "%22", "x" * 5000):
+        requests = [
+            ("GET", f"/v1/{path}?{field}={odd}")
+            for path in ("users", "domains", "audit")
+            for field in ("search", "cursor")
+        ]
+        requests += [
+            (method, f"/v1/{path}/{odd}")
+            for path in ("users", "domains")
+            for method in ("GET", "PUT", "DELETE")
+        ]
+        requests += [("POST", f"/v1/users/{odd}/{action}") for action in ("suspend", "resume", "tokens")]
+        for method, path in [*requests, ("DELETE", f"/v1/users/a/tokens/{odd}")]:
+            assert admin.request(method, path).status in (200, 404, 422), (method, path)
+    for body in (b"[]", b"{", b"null"):
+        assert admin.request("PUT", "/v1/users/a", body).status == 422
 
 
 def test_each_change_is_audited_without_its_secrets(relay, admin):

@@ -240,3 +240,27 @@ def test_a_domain_whose_store_key_is_lost_gets_a_new_key(start_relay):
     admin.publish("shop.test")
     assert admin.signers(relay.wait_for_mail()) == [new]
     assert admin.get("/v1/status")["key_faults"] == []
+
+
+@pytest.mark.relay(copy_to="archive@example.org")
+def test_the_archives_copy_is_not_sent_unsigned_either(relay, admin):
+    shop = admin.user("shop")
+    admin.put("/v1/domains/shop.test", user="shop")
+    shop.submit()
+    relay.settle()
+    assert not relay.mail
+    admin.publish("shop.test")
+    relay.advance("2m")
+    assert [admin.signers(mail) for mail in relay.mail] == [list(admin.keys)] * 2
+
+
+def test_a_key_file_that_breaks_holds_its_mail_until_it_is_mended(relay, admin, tmp_path):
+    relay.reload(dkim=[key_file(admin, path := tmp_path / "key", "ours.test")])
+    pem = path.read_bytes()
+    path.unlink()
+    first = relay.send(sender="app@ours.test")
+    relay.until(lambda: admin.waiting(first)[0] == "key")
+    path.write_bytes(pem)
+    relay.until(lambda: not admin.waiting(first)[0])
+    relay.advance("2m")
+    assert [admin.signers(mail) for mail in relay.mail] == [list(admin.keys)]

@@ -8,12 +8,13 @@ import msgspec
 from relay.admin.operations.caller import Caller
 from relay.admin.operations.catalog import AnyOperation
 from relay.admin.operations.decoding import fields_of
+from relay.admin.operations.problems import parsed
 from relay.admin.operations.requests import Form, ListAudit, Request
 from relay.admin.operations.results import Audit, AuditEntry
 from relay.clock import Clock
 from relay.config.render import public_url
 from relay.config.settings import Settings
-from relay.core.ids import queue_id
+from relay.core.ids import parse_queue_id, queue_id
 from relay.core.units import format_time
 from relay.log import log
 from relay.store.change import Change, Note
@@ -59,7 +60,9 @@ class AuditLog:
 
     async def page(self, request: ListAudit) -> Audit:
         await self._store.writer.commit(Change())  # The latest entries may still be on their way.
-        found = await self._store.notes_page(_KIND, request.cursor, request.search, request.limit + 1)
+        before = request.cursor and queue_id(parsed(parse_queue_id, request.cursor, "cursor"))
+        as_in_json = msgspec.json.encode(request.search).decode()[1:-1]
+        found = await self._store.notes_page(_KIND, before, as_in_json, request.limit + 1)
         entries = [msgspec.json.decode(text, type=AuditEntry) for text in found[: request.limit]]
         return Audit(entries, entries[-1].id if len(found) > request.limit else None)
 

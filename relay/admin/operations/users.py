@@ -203,7 +203,7 @@ class UserOperations:
         """A new user must neither see nor send the mail of a removed one that had its name."""
         newest = await self._store.highest_id()
         await self._directory.catch_up()
-        if Removal(Account, name) in self._directory.removed:
+        if Removal(Account, name) in self._directory.removed and name not in self._directory.damaged:
             await self._cancel_mail(name)  # A crash may have cut the removal short.
             await self._store.rename_in_history(name, newest)
 
