@@ -208,7 +208,7 @@ class UserOperations:
             await self._store.rename_in_history(name, newest)
 
     async def _one(self, name: str) -> gives.User:
-        for user in await self._shown([name]):
+        for user in await self._shown([name]) if self._directory.user(name) else ():
             return user
         raise unknown_user(name)
 
