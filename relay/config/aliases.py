@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Final
 
-from relay.config.aliases_file import AliasesFile, Entry
+from relay.config.aliases_file import DEV_NULL, AliasesFile, Entry
 from relay.config.errors import SettingsError, key_path
 from relay.config.settings import Settings
 from relay.config.values import Patterns, ascii_pattern
@@ -47,9 +47,17 @@ class Aliases:
             self._follow(name, ())
 
     def expand(self, address: str, *, was_bare: bool = False) -> tuple[str, ...]:
-        """Empty for /dev/null. `was_bare` says that the sender gave only a name, and sendmail the domain."""
+        """Empty for /dev/null and for an empty list.
+
+        `was_bare` says that the sender gave only a name, and sendmail the domain.
+        """
         name = self._name_for(address, was_bare) if self._direct else None
-        return self._final[name] if name else (address,)
+        return tuple(one for one in self._final[name] if one != DEV_NULL) if name else (address,)
+
+    def discards(self, address: str, *, was_bare: bool = False) -> bool:
+        """Whether the file names /dev/null for it. An empty list may only be in the middle of a rewrite."""
+        name = self._name_for(address, was_bare)
+        return name is not None and DEV_NULL in self._final[name]
 
     def warnings(self) -> list[str]:
         """What is probably a mistake in the file."""
@@ -77,7 +85,7 @@ class Aliases:
         if name not in self._final:
             found: list[str] = []
             for target in self._direct[name].targets:
-                onward = self._name_for(target)
+                onward = None if target == DEV_NULL else self._name_for(target)
                 # An alias that names itself keeps a copy, as "root@*" = ["root@example.com"] must.
                 found += self._follow(onward, (*trail, name)) if onward not in (None, name) else [str(target)]
             self._final[name] = tuple(dict.fromkeys(found))

@@ -12,13 +12,14 @@ _QUOTED: Final = r'"(?:[^"\\]|\\.)*+"?'  # A quote that is never closed takes th
 _ENTRY: Final = re.compile(rf'({_QUOTED}|[^\s:"]+)\s*:(.*)')
 _BEFORE_COMMENT: Final = re.compile(rf'(?:{_QUOTED}|\([^()]*+\)|[^"#]|(?<=[^\s,:])#)*+(?=#)')
 _TOKEN: Final = re.compile(rf'\([^()]*+\)|<[^<>]*+>|(?:{_QUOTED}|[^\s,"<(])++|\S')
+DEV_NULL: Final = "/dev/null"
 _INCLUDE: Final = ":include:"
 _DEEPEST: Final = 20
 
 
 class Entry(NamedTuple):
     where: str  # The file and the line.
-    targets: list[str]  # Whole addresses. It is empty if the only target is /dev/null.
+    targets: list[str]  # Whole addresses, or DEV_NULL. It is empty if the included files are.
 
 
 class AliasesFile:
@@ -76,7 +77,9 @@ class AliasesFile:
                 targets += self._include(trail[-1].parent / plain[len(_INCLUDE) :].strip(), where, trail)
             elif not plain.startswith(("|", "/")):
                 targets.append(self._address(word, where))
-            elif plain != "/dev/null":
+            elif plain == DEV_NULL:
+                targets.append(DEV_NULL)
+            else:
                 kind = "a program" if plain.startswith("|") else "a file"
                 raise SettingsError(
                     where, f"the relay cannot deliver to {kind}; give an address or /dev/null"

@@ -110,8 +110,10 @@ class RecipientChecks:
 
         # Where sendmail has completed a bare name, it gives that name as the original recipient.
         was_bare = bool(orcpt) and orcpt == f"rfc822;{text.rpartition('@')[0].replace('+', '+2B')}"
-        targets, refusals = self._aliases().expand(address, was_bare=was_bare), {}
-        if not targets:
+        aliases, refusals = self._aliases(), {}
+        if not (targets := aliases.expand(address, was_bare=was_bare)):
+            if not aliases.discards(address, was_bare=was_bare):
+                raise Refused(450, "4.2.4", "The address is an alias for a list that has nobody in it")
             envelope.addressees[address] = Addressee(address, "NEVER")
             envelope.discarded += (address,)
             return
