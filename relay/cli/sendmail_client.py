@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from enum import StrEnum
 
 from relay.cli.sendmail_connection import LONGEST_REPLY, connected, refusal
-from relay.cli.sendmail_message import Letter
+from relay.cli.sendmail_message import Letter, completed_recipient
 from relay.cli.sendmail_options import TRY_AGAIN, Failure
 from relay.config.sendmail import Sendmail
 from relay.core.address import BadAddress, envelope_address
@@ -121,9 +121,9 @@ class Submission:
         refused: list[str] = []
         self.deferred = []
         for recipient in recipients:
-            code, text = smtp.docmd(
-                "RCPT", self.letter.rcpt_argument(recipient, domain, smtp.has_extn("dsn"))
-            )
+            words = self.letter.envelope.recipients[recipient]
+            argument = completed_recipient(recipient, words, domain, smtp.has_extn("dsn"))
+            code, text = smtp.docmd("RCPT", argument)
             if code in (250, 251):
                 taken.append(recipient)
                 self._refusals.pop(recipient, None)

@@ -106,6 +106,17 @@ def as_words(parameters: Mapping[str, str]) -> list[str]:
     ]
 
 
+def completed_recipient(recipient: str, words: list[str], domain: str, has_dsn: bool) -> str:
+    """The argument of RCPT, with a domain for a bare name. Raises BadAddress.
+
+    The name goes along as the original recipient, which tells the relay to look it up in its aliases file.
+    """
+    has_original = any(word.upper().startswith("ORCPT=") for word in words)
+    if has_dsn and _is_login(os.fsencode(recipient)) and not has_original:
+        words = [*words, f"ORCPT=rfc822;{recipient.replace('+', '+2B')}"]
+    return " ".join([f"TO:<{envelope_address(recipient, domain)}>", *words])
+
+
 class Letter:
     """Bare names stay bare until the relay has said what its domain is."""
 
@@ -122,17 +133,6 @@ class Letter:
             return envelope_address(found[0], domain) if found else ""
         except BadAddress as error:
             raise Failure(os.EX_DATAERR, f"bad sender address: {error}") from None
-
-    def rcpt_argument(self, recipient: str, domain: str, has_dsn: bool) -> str:
-        address, words = envelope_address(recipient, domain), self.envelope.recipients[recipient]
-        # The name that was given tells the relay to look in its aliases file, whatever the domain.
-        if (
-            has_dsn
-            and _is_login(os.fsencode(recipient))
-            and not any(word.startswith("ORCPT=") for word in words)
-        ):
-            words = [*words, f"ORCPT=rfc822;{recipient.replace('+', '+2B')}"]
-        return " ".join([f"TO:<{address}>", *words])
 
     def make_repeatable(self) -> None:
         """With an idempotency key, it is safe to offer the message again after its 250 was lost."""

@@ -13,6 +13,7 @@ from typing import BinaryIO, Final
 
 from relay.cli.sendmail_connection import connected, refusal
 from relay.cli.sendmail_handover import attempts
+from relay.cli.sendmail_message import completed_recipient
 from relay.cli.sendmail_options import TRY_AGAIN, Failure
 from relay.config.sendmail import Sendmail
 from relay.core.address import BadAddress, envelope_address, split_path
@@ -105,7 +106,7 @@ class Session:
         smtp = self._smtp
         assert smtp
         try:
-            code, text = smtp.docmd(verb, self._qualified(argument))
+            code, text = smtp.docmd(verb, self._qualified(argument, smtp.has_extn("dsn")))
             if code == 354:
                 self._reply(code, text.decode(errors="replace"))
                 self._copy_message(smtp, bare_lf=bare_lf)
@@ -117,11 +118,13 @@ class Session:
                 raise
         return code, text
 
-    def _qualified(self, argument: str) -> str:
+    def _qualified(self, argument: str, has_dsn: bool) -> str:
         """With a domain for a bare name. What cannot be read is left for the relay to refuse."""
         keyword, _, path = argument.partition(":")
         try:
             address, parameters = split_path(path)
+            if keyword.upper() == "TO":
+                return completed_recipient(address, parameters.split(), self._domain, has_dsn)
             return f"{keyword}:<{envelope_address(address, self._domain)}> {parameters}".rstrip()
         except BadAddress:
             return argument

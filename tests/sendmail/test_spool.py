@@ -295,3 +295,21 @@ def test_newaliases_checks_the_file_and_bare_names_use_it_whatever_their_domain(
     relay.reload(aliases_file=str(tmp_path / "aliases"))
     assert [run(name).status for name in ("root", "root@x.test")] == [0, 0]
     assert sent(relay) == ["a@y.test", "root@x.test"]
+
+
+@pytest.mark.parametrize("settings", ["", 'spool = "spool"'])
+def test_a_session_gives_a_bare_name_to_the_aliases_file(relay, run, tmp_path, settings):
+    (tmp_path / "aliases").write_text("root: a@y.test")
+    relay.reload(aliases_file=str(tmp_path / "aliases"), delivery={"only_to": "*@y.test", "others": "refuse"})
+    assert run("-bs", stdin=WHOLE, settings=f'domain = "x.test"\n{settings}').status == 0
+    assert sent(relay) == ["a@y.test"]
+
+
+def test_mail_waits_while_a_list_is_being_rewritten(relay, run, spool, tmp_path):
+    (tmp_path / "aliases").write_text("root: staff\nstaff: :include:staff\nftp: staff, /dev/null")
+    (tmp_path / "staff").touch()
+    relay.reload(aliases_file=str(tmp_path / "aliases"), aliases={"*null*@*": "no@y.test"})
+    assert run("ftp").status == 0 and not spool.exists()
+    assert run("root").status == 0 and "450 4.2.4" in run("-bp").out
+    (tmp_path / "staff").write_text("a@y.test")
+    assert run("-q") == (0, "", "") and sent(relay) == ["a@y.test"]
