@@ -106,6 +106,10 @@ def _find(kind: Any, words: list[str], raw: Any) -> tuple[Any, list[str | int], 
             # A shell allows only letters, digits and underscores in a name.
             known = {re.sub(r"\W", "_", name).upper(): name for name in raw or ()}
             new = word.lower() if word.isupper() else word
+            if keys[-1] == "destinations" and "_" in word and word not in known:
+                raise ValueError(
+                    "an underscore could be a dot or a hyphen; give a new domain in RELAY__DESTINATIONS"
+                )
             key = known.get(word, new.replace("_", "-") if keys[-1] == "headers" else new)
             kind = bare_type(members[1])
         elif _holds_tables(kind):

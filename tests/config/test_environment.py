@@ -105,6 +105,7 @@ def test_what_kubernetes_injects_for_a_service_changes_nothing(service):
         ("RELAY__LIMITS__RECIPIENTS", "many", "expected a whole number"),
         ("RELAY__LIMITS__RECIPIENTS", "0", "must be at least 1"),
         ("RELAY__LIMITS__IDLE", "0s", "must be more than zero"),
+        ("RELAY__DESTINATIONS__GMAIL_COM__CONNECTIONS", "2", "an underscore could be a dot or a hyphen"),
         ("RELAY__DNS__TRUST_AD", "maybe", "expected true or false"),
         ("RELAY__LISTENERS__ADDRESS", "a:1", "listeners is a list, so a number from 0 to 1 must follow it"),
         ("RELAY__ROUTES__1__HOSTS", "a.test", "routes is a list, so a number from 0 to 0 must follow it"),
