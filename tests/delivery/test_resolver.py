@@ -124,6 +124,22 @@ async def test_d4_cnames_are_followed(names, resolver, in_one_reply):
     assert len(names.queries) == (1 if in_one_reply else 3)
 
 
+@pytest.mark.parametrize("target", [".", r"a\.b.test.", r"\200" * 20 + ".test."], ids=range(3))
+async def test_a_cname_to_an_odd_name_is_followed(names, resolver, target):
+    names.add("one.test", "CNAME", target)
+    asked = []
+
+    def leave_unfinished(reply):
+        asked.append(reply.question[0].name.to_text())
+        if len(asked) == 1:
+            reply.set_rcode(0)
+            reply.authority = []
+
+    names.tamper = leave_unfinished
+    assert not (await resolver.mail_hosts("one.test")).hosts
+    assert asked[:2] == ["one.test.", target]
+
+
 async def test_records_of_other_names_are_ignored(names, resolver):
     stranger = dns.rrset.from_text("other.test.", 60, "IN", "MX", "1 wrong.test.")
     names.add("one.test", "MX", "10 mx.test.")

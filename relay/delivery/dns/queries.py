@@ -74,9 +74,9 @@ class NameServers:
         self._later_tries = asyncio.Semaphore(MOST_SOCKETS)
 
     async def ask(self, name: str, kind: RdataType) -> Answer:
-        """The name is a valid one, in ASCII. A silent server is tried again; one that fails is not."""
+        """A silent server is tried again until the time is up; one that fails is not."""
         turns = deque((server, _FIRST_WAIT) for server in self._in_order())
-        loop, absolute = asyncio.get_running_loop(), dns.name.Name([*name.encode().split(b"."), b""])
+        loop, absolute = asyncio.get_running_loop(), _absolute(name)
         why = f"no name server is set in {self._resolv_conf} or in dns.servers"
         deadline = None
         while turns:
@@ -148,6 +148,13 @@ class NameServers:
                     reply = dns.message.from_wire(wire, ignore_trailing=True, continue_on_error=True)
                     if _is_reply_to(reply, query_id, name, kind):
                         return reply
+
+
+def _absolute(name: str) -> dns.name.Name:
+    """dnspython's parser is slow. Only a CNAME's target can need it: it may be the root, or hold escapes."""
+    if name == "." or "\\" in name:
+        return dns.name.from_text(name)
+    return dns.name.Name([*name.encode().split(b"."), b""])
 
 
 def _is_reply_to(reply: dns.message.Message, query_id: int, name: dns.name.Name, kind: RdataType) -> bool:
