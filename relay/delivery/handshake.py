@@ -75,14 +75,18 @@ class Handshake:
         # RFC 8461 §2: where both apply, DANE decides. TLSA records that are all unusable still demand TLS.
         self._verifies = target.tls == "verified" and not (dane and dane.records)
         self._needs_tls = target.tls in ("required", "verified") or dane is not None
+        route = target.route
+        self._is_implicit = bool(
+            route and (port == 465 if route.implicit_tls is None else route.implicit_tls)
+        )
         self.stage = Stage.CONNECT
         self._tries_tls = self._tries_ehlo = self._tries_plain = True
-        self._offered_session = False
+        self._may_blame_session = True
 
     async def open(self, address: str) -> Connection:
         """Raises Unusable."""
         self._tries_tls = self._target.tls != "off"
-        self._tries_ehlo = self._tries_plain = True
+        self._tries_ehlo = self._tries_plain = self._may_blame_session = True
         while True:
             with suppress(_Reconnect):
                 return await self._open(address)
@@ -101,7 +105,12 @@ class Handshake:
             if isinstance(error, Unusable) and self.stage is not Stage.TLS:
                 protocol.send(b"QUIT\r\n")  # RFC 5321 §4.1.1.10
             protocol.abort()
-            if isinstance(error, ssl.SSLError | ConnectionResetError):
+            is_before_login = self.stage is not Stage.AUTH
+            if (
+                self._is_implicit
+                and is_before_login
+                and isinstance(error, ssl.SSLError | ConnectionResetError)
+            ):
                 self._blame_session()
             if isinstance(error, SMTPException | OSError):
                 raise self._failure(error, why, address) from None
@@ -113,14 +122,14 @@ class Handshake:
 
     async def _converse(self, protocol: ClientProtocol, address: str) -> Connection:
         route, timeouts = self._target.route, self._timeouts
-        secured = bool(route and (self._port == 465 if route.implicit_tls is None else route.implicit_tls))
+        secured = self._is_implicit
         async with asyncio.timeout(timeouts.connect):
             await asyncio.get_running_loop().create_connection(
                 lambda: protocol,
                 address,
                 self._port,
                 local_addr=(self._source, 0) if self._source else None,
-                ssl=self._context_to_offer() if secured else None,
+                ssl=self._context() if secured else None,
                 server_hostname=self._host if secured else None,
             )
         greeting = self._expect(2, await protocol.read_response(timeouts.greeting))
@@ -141,7 +150,6 @@ class Handshake:
                 raise _Reconnect from None
         elif self._needs_tls and not secured:
             raise self._policy_not_met("does not offer STARTTLS")
-        self._offered_session = False
         if (
             not self._dane
             and protocol.transport
@@ -179,7 +187,7 @@ class Handshake:
         self.stage, dane = Stage.TLS, self._dane
         name = dane.server_name if dane and not self._verifies else self._host
         protocol.insist_on_quiet()
-        await protocol.start_tls(self._context_to_offer(), name, self._timeouts.connect)
+        await protocol.start_tls(self._context(), name, self._timeouts.connect)
         protocol.forget_plain_text()
         if dane is None:
             return None
@@ -248,15 +256,10 @@ class Handshake:
         identity = (route.certificate, route.key) if route else (None, None)
         return self._tools.contexts.client(self._verifies, *identity, for_dane=self._dane is not None)
 
-    def _context_to_offer(self) -> ResumingContext:
-        context = self._context()
-        self._offered_session = context.has_session_for(self._host)
-        return context
-
     def _blame_session(self) -> None:
         """A host that cannot resume a session must not get its mail late, or in clear, for that."""
-        if self._offered_session:
-            self._offered_session = False
+        if self._may_blame_session and self._context().has_had_session_for(self._host):
+            self._may_blame_session = False
             self._context().shun(self._host, self._tools.now())
             raise _Reconnect from None
 

@@ -8,7 +8,9 @@ import pytest
 import trustme
 from aiohttp import web
 
+from relay.delivery.protocol import ClientProtocol
 from relay.delivery.tls.mta_sts import MtaSts
+from relay.delivery.tls.sessions import ResumingContext
 from relay.store.database import StoreError
 from relay.store.store import Store
 from relay.testing import Close, Drop
@@ -244,3 +246,24 @@ def test_a_host_that_fails_to_resume_still_gets_its_mail_over_tls(start_relay, p
         6,
         1,
     )  # Only the third was offered a session.
+
+
+def test_a_session_that_another_connection_keeps_meanwhile_causes_no_plain_text(relay, pki, monkeypatch):
+    context, handshakes, kept = pki.serving("mx.one.test"), [], []
+    sink = relay.add_mx("one.test", tls=context)
+    keep, start_tls = ResumingContext.keep, ClientProtocol.start_tls
+    monkeypatch.setattr(ResumingContext, "keep", lambda *given, **_: kept.append(given))
+
+    def keep_after_starttls_is_begun(*given):
+        if len(kept) == 1:
+            keep(*kept[0], is_route=True)
+            kept.append(None)
+        return start_tls(*given)
+
+    def fail_the_second(*_):
+        handshakes.append(None)
+        return ssl.ALERT_DESCRIPTION_INTERNAL_ERROR if len(handshakes) == 2 else None
+
+    monkeypatch.setattr(ClientProtocol, "start_tls", keep_after_starttls_is_begun)
+    context.sni_callback = fail_the_second
+    assert _on_new_connections(relay, sink, 2) == ["tls"] * 2

@@ -40,8 +40,9 @@ class ResumingContext(ssl.SSLContext):
             self._sessions.put(host, session)
             self._next_kept_at.put(host, now + _RENEWED_AFTER)
 
-    def has_session_for(self, host: str) -> bool:
-        return host in self._sessions
+    def has_had_session_for(self, host: str) -> bool:
+        """Not only now: other connections may keep or drop one while a handshake is under way."""
+        return host in self._sessions or host in self._next_kept_at
 
     def shun(self, host: str, now: float) -> None:
         """A handshake has failed, and the session that was offered may be why."""
