@@ -17,6 +17,7 @@ from aiosmtplib.protocol import SMTPProtocol
 
 from relay.core.replies.reply import Reply, clean_text
 
+TIMED_OUT: Final = "did not answer in time"
 _BLOCK: Final = 512 * 1024
 _PAST_HIGH_WATER: Final = 128 * 1024  # More than a transport buffers before it makes `drain` wait.
 _LONGEST_REPLY: Final = 32 * 1024
@@ -198,7 +199,7 @@ class ClientProtocol(SMTPProtocol):
         if len(self.replies) < count and not self.broken:
             await self._wait(self._last_timeout if len(self.replies) == count - 1 else timeout)
         if len(self.replies) < count:
-            self.abort("did not answer in time")
+            self.abort(TIMED_OUT)
             # An irregular line may have been the missing reply, so later ones may answer later commands.
             self.replies = self.replies[: self._well_formed]
         taken, self.replies = self.replies[:count], self.replies[count:]
@@ -207,11 +208,12 @@ class ClientProtocol(SMTPProtocol):
             self._well_formed = max(0, self._well_formed - count)
         return taken
 
-    async def answers_within(self, seconds: float) -> bool:
-        """Wait for a reply without taking it. Unlike in `receive`, silence does not end the connection."""
-        if not (self.replies or self.broken):
-            await self._wait(seconds)
-        return bool(self.replies)
+    async def answers_within(self, seconds: float, count: int = 1) -> bool:
+        """Wait for replies without taking them. Unlike in `receive`, silence does not end the connection."""
+        deadline = self.loop_time() + seconds
+        while len(self.replies) < count and not self.broken and (left := deadline - self.loop_time()) > 0:
+            await self._wait(left)
+        return len(self.replies) >= count
 
     async def read_response(self, timeout: float | None = None) -> SMTPResponse:
         """For the commands that aiosmtplib sends."""

@@ -11,7 +11,7 @@ from relay.core.verdict import Circumstances, refusal, trouble
 from relay.delivery.envelope import Mail, envelope
 from relay.delivery.outgoing import Capabilities
 from relay.delivery.pipelining import EARLY_PATIENCE, PROMPT, TRIAL_PATIENCE, EarlyEnvelopes
-from relay.delivery.protocol import ClientProtocol, RawReply, cleaned
+from relay.delivery.protocol import TIMED_OUT, ClientProtocol, RawReply, cleaned
 from relay.delivery.target import Target
 
 _FAREWELL: Final = 2.0
@@ -223,18 +223,38 @@ class Connection:
             if early:
                 return self._refusal(Stage.END, early, mail.sender)
             return self._lost(Stage.DATA, again=False)
+        protocol.uncoded = b""
         protocol.send(*pieces, b".\r\n", self._early_envelope(following) if following else b"")
+        reply = await self._reply_to_dot(client, holds_next_mail=looks_ahead)
+        return self._outcome_of_dot(reply, mail.sender)
+
+    async def _reply_to_dot(self, client: Client, *, holds_next_mail: bool) -> RawReply | None:
+        protocol = self.protocol
         timeout, began = float(self._timeouts.data_end), protocol.loop_time()
         if self._sent_early and not self._early.are_proved:
             timeout = min(timeout, TRIAL_PATIENCE)
-        if protocol.is_full:
-            await protocol.drain(self._timeouts.data_block)
-        if looks_ahead and not await protocol.answers_within(waited := min(EARLY_PATIENCE, timeout)):
+        if holds_next_mail and not await protocol.answers_within(waited := min(EARLY_PATIENCE, timeout)):
             self._early.is_prompt, timeout = False, timeout - waited
             client.drop_next_mail()
+        if protocol.is_full:
+            await protocol.drain(self._timeouts.data_block)
         replies = await protocol.receive(1, timeout)
         self._early.is_prompt = protocol.loop_time() - began < PROMPT
-        return self._outcome_of_dot(replies[0] if replies else None, mail.sender)
+        if self._sent_early and replies and replies[0][0] < 300:
+            commands = self._sent_early[1]
+            if protocol.uncoded or not self._early.are_proved:
+                await protocol.answers_within(EARLY_PATIENCE, commands)
+            if self._is_one_reply_short(commands):
+                protocol.abort("did not answer the final dot")
+                return None
+        return replies[0] if replies else None
+
+    def _is_one_reply_short(self, commands: int) -> bool:
+        """If so, the dot got no reply that we could read, and the 250 that came answers the early MAIL."""
+        rest = self.protocol.replies
+        if self.protocol.uncoded and len(rest) == commands - 1:
+            return True
+        return any(code == 354 for code, _ in rest[: commands - 1])
 
     def _outcome_of_dot(self, raw: RawReply | None, sender: str) -> Outcome:
         if raw and raw[0] // 100 == 2:
@@ -262,14 +282,9 @@ class Connection:
 
     def _took_early(self, replies: Sequence[RawReply], expected: int) -> bool:
         """Whether the replies to an early envelope can be believed. If not, it is sent again as usual."""
-        first_digit = replies[0][0] // 100 if replies else 0
-        if first_digit == 2 and len(replies) == expected:
-            self._early.worked()
-            return True
-        if first_digit == 4 and self._early.are_proved:
-            return True
-        self._early.failed(self.protocol.heard_at)
-        return False
+        if not replies and self.protocol.broken != TIMED_OUT:  # Many hosts hang up after so many messages.
+            return False
+        return self._early.judge(replies, expected, self.protocol.heard_at)
 
     async def _stream(self, content: Content) -> None:
         """Raises OSError, before any final dot, if the file does not hold the whole body."""
