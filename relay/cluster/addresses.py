@@ -57,7 +57,9 @@ class Addresses:
     def is_split(self, lane: Lane) -> bool:
         """Whether the lane's choices may be with different relays."""
         choices = lane.choices
-        return bool(self.lacking) or (len(choices) > 1 and len({not one.target.route for one in choices}) > 1)
+        if self.lacking or (choices and choices[0].target.mx_unknown):
+            return True
+        return len(choices) > 1 and len({not one.target.route for one in choices}) > 1
 
     def wait_elsewhere(
         self, lane: Lane, placement: Placement, stored: Holds, now: float, *, may_move: bool

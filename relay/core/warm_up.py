@@ -12,6 +12,7 @@ import msgspec
 
 from relay.core.blocks import Block
 from relay.core.model import Cause, Outcome, Scope, Verdict
+from relay.core.verdict import IN_TRANSACTION
 
 DAY: Final = 86400.0
 USUAL_STEPS: Final = (
@@ -19,7 +20,7 @@ USUAL_STEPS: Final = (
     20_000, 27_000, 36_000, 48_000, 64_000, 85_000, 110_000, 150_000, 200_000, 260_000, 340_000,
 )  # fmt: skip
 _MOSTLY: Final = 0.75  # Below the `max_share` of bulk mail, so that bulk mail alone can warm an address up.
-_LONGEST_GREYLISTING: Final = 1800.0
+LONGEST_GREYLISTING: Final = 1800.0
 _REMEMBERED: Final = 30 * DAY  # A site forgets an address that has been silent for about so long.
 
 
@@ -74,7 +75,7 @@ def forgotten_at(progress: Progress, steps: Sequence[int]) -> float:
 
 def is_lasting(block: Block | None, now: float) -> bool:
     """Whether a site has put everything off for longer than greylisting would explain."""
-    return block is not None and block.closed and now >= block.since + _LONGEST_GREYLISTING
+    return block is not None and block.closed and now >= block.since + LONGEST_GREYLISTING
 
 
 def is_objection(outcome: Outcome, *, lasting: bool) -> bool:
@@ -86,6 +87,13 @@ def is_objection(outcome: Outcome, *, lasting: bool) -> bool:
         return False
     if outcome.cause in (Cause.REPUTATION, Cause.RATE_LIMITED):
         return outcome.scope in (Scope.SITE, Scope.HOSTS)
+    return lasting and may_be_greylisting(outcome)
+
+
+def may_be_greylisting(outcome: Outcome) -> bool:
+    """Whether a site puts mail off without giving a reason, as many that greylist do."""
     # RFC 3463 §3.8: X.7 is a matter of policy, even where the words say only to try again later.
     is_policy = outcome.cause is Cause.SERVER_ERROR and outcome.status.startswith("4.7.")
-    return lasting and outcome.verdict is Verdict.RETRY and (is_policy or outcome.cause is Cause.OTHER)
+    is_unexplained = is_policy or outcome.cause is Cause.OTHER
+    is_deferral = outcome.answered and outcome.verdict is Verdict.RETRY and outcome.stage in IN_TRANSACTION
+    return is_deferral and is_unexplained

@@ -37,6 +37,7 @@ class Target(msgspec.Struct, frozen=True):
     outcome: Outcome | None = None
     pool: Route | None = None  # The route with `mx = true` that chose this way. Then `route` is None.
     ip_versions: tuple[IpVersion, ...] = _BOTH  # Those that its hosts may have addresses in.
+    mx_unknown: bool = False  # Its route falls back to MX, for which the domain has yet to be looked up.
 
     @property
     def any_route(self) -> Route | None:
@@ -136,18 +137,23 @@ class Router:
         return any(route and route.hosts for route in routes)
 
     def without_dns(self, lane: LaneKey) -> Target | None:
+        """The lane's first way out, unless that is by MX."""
         if self._open_domains is not None and lane.domain not in self._open_domains:
             words = "The address is outside delivery.only_to"  # Each row is checked again, and captured.
             return Target(lane.domain, outcome=trouble(Stage.LOCAL, Cause.LOCAL, "4.7.1", words))
         routes = routes_of(self._settings, lane)
-        return self.through(routes[0], lane.domain) if routes and not any(one.mx for one in routes) else None
+        if not routes or routes[0].mx:
+            return None
+        return self.through(routes[0], lane.domain, mx_unknown=any(one.mx for one in routes))
 
-    def through(self, route: Route, domain: str, expires: float = NEVER) -> Target:
+    def through(
+        self, route: Route, domain: str, expires: float = NEVER, *, mx_unknown: bool = False
+    ) -> Target:
         tls = route.tls or _stricter(route.tls_level, self._tls_for(domain, "*"))
         if (own := self._settings.destinations.get(domain)) and own.tls:  # No route weakens that.
             tls = _stricter(tls, own.tls)
         site = route_site(route.name)
-        return Target(domain, site, site, route=route, tls=tls, expires=expires)
+        return Target(domain, site, site, route=route, tls=tls, expires=expires, mx_unknown=mx_unknown)
 
     async def by_mx(self, domain: str, now: float, *, fresh: bool) -> Target:
         try:
@@ -199,7 +205,8 @@ class Router:
 
     def known_target(self, lane: LaneKey) -> Target | None:
         """Where the lane's mail would go, as far as is known without a look-up. Do not send by it."""
-        if target := self.without_dns(lane):
+        target = self.without_dns(lane)
+        if target and not target.mx_unknown:
             return target
         found = self.resolver.cached_mail_hosts(lane.domain)
         return (

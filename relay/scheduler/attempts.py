@@ -10,10 +10,11 @@ from relay.clock import Clock
 from relay.config.settings import Settings
 from relay.core.address import domain_of
 from relay.core.blame import Advice
+from relay.core.blocks import SEVERAL
 from relay.core.ids import queue_id
 from relay.core.model import Cause, Content, Outcome, Recipient, Stage, Verdict
 from relay.core.verdict import quotable, trouble
-from relay.core.warm_up import is_lasting, is_objection
+from relay.core.warm_up import LONGEST_GREYLISTING, is_lasting, is_objection, may_be_greylisting
 from relay.delivery.attempt import Attempt, Result, Stall
 from relay.delivery.dkim import UnusableKey
 from relay.delivery.session import Session
@@ -204,6 +205,8 @@ class Attempts:
         sites = [placement.target.site for placement in job.choices]
         if site.is_delivering(now) or site.key.destination not in sites:
             return False
+        if job.placement.target.mx_unknown:
+            return True
         later = job.choices[sites.index(site.key.destination) :]
         others = [placement for placement in later if placement.target.site != site.key.destination]
         return bool(others) and isinstance(self._holds.why_waiting(lane, others, now), Placement)
@@ -267,6 +270,7 @@ class Attempts:
             job.claimed = []
         if job.placement.site.source:
             self._settle_for_source(job, result, advice, transitions)
+            in_line = [row for row in in_line if row.id not in transitions.change.moved]
         if job.terms.limits and job.delivered:
             self._note_quotas(job, transitions)
         if transitions.change.is_empty and not transitions.unsettled:
@@ -294,9 +298,16 @@ class Attempts:
                 for row, one in zip(rows, given, strict=True)
                 if row.cause == Cause.GREYLISTED and not (row.finished or one.held_by)
             ]
-            if greylisted and lane.key.source != placement.address:
-                change.moved |= {row.id: lane.key.kept_to(placement.address) for row in greylisted}
-            used += len(rows) if outcome.verdict is Verdict.DELIVERED else len(greylisted)
+            kept = greylisted
+            # Mail leaves a new address as its allowance fills. It takes minutes to prove that a site
+            # greylists, so a deferral without a reason is treated as if it did.
+            if may_be_greylisting(outcome) and self._holds.warm_ups.is_warming(placement, transitions.now):
+                kept = [row for row in rows if not row.finished]
+            if lane.key.source != placement.address:
+                change.moved |= {row.id: lane.key.kept_to(placement.address) for row in kept}
+            elif kept and not greylisted and (address := self._way_around_warm_up(job, transitions.now)):
+                change.moved |= {row.id: lane.key.kept_to(address) for row in kept}
+            used += len(rows) if outcome.verdict is Verdict.DELIVERED else len(kept)
             lasting = any(is_lasting(one.held_by, transitions.now) for one in given)
             if not greylisted and is_objection(outcome, lasting=lasting):
                 is_sites_own = self._health.speaks_for_site(job, outcome.host)
@@ -308,6 +319,16 @@ class Attempts:
             change.notes.append(
                 self._holds.warm_ups.record(lane, placement, used, objection, transitions.now)
             )
+
+    def _way_around_warm_up(self, job: Job, now: float) -> str | None:
+        """An established address to try instead. One or two recipients form no block that would move them."""
+        is_warming, row = self._holds.warm_ups.is_warming, job.batch.rows[0]
+        waited = now - max(row.message.created, row.message.options.send_at)
+        is_overdue = waited >= LONGEST_GREYLISTING or (job.lane.is_urgent and row.attempts >= SEVERAL)
+        if not (is_overdue and is_warming(job.placement, now)):
+            return None
+        alike = (one for one in job.choices if one.target is job.placement.target)
+        return next((one.address for one in alike if not is_warming(one, now)), None)
 
     def _note_quotas(self, job: Job, transitions: Transitions) -> None:
         for limit in job.terms.limits:

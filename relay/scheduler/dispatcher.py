@@ -161,12 +161,17 @@ class Dispatcher:
         answer = self._holds.why_waiting(lane, lane.choices, now)
         if isinstance(answer, Placement):
             self._make_ready(lane, answer)
-        elif answer:
+        elif answer and not self._needs_mx_fallback(lane, answer[-1]):
             self._make_wait(lane, answer, now)
         else:
             self.make_idle(lane)
             lane.move_to(LaneState.ROUTING)
             self.lookups.start(lane, fresh=Key(Kind.DOMAIN, lane.key.domain) in self._holds.blocks.outages)
+
+    def _needs_mx_fallback(self, lane: Lane, last: Wait) -> bool:
+        """The domain is looked up only now, so that DNS cannot slow mail which a provider takes."""
+        is_unknown = bool(lane.choices) and lane.choices[0].target.mx_unknown
+        return is_unknown and last.why is not Why.SENDER and self._holds.passes_on(lane, last)
 
     def _routed(self, lane: Lane, target: Target) -> None:
         self.make_idle(lane)

@@ -267,7 +267,7 @@ class Health:
         """Whether a later source address or route of the job's has no trouble with such mail."""
         lane, blocks = job.lane.key, self._blocks
         later = dropwhile(lambda one: one is not job.placement, job.choices)
-        return any(
+        return job.placement.target.mx_unknown or any(
             one.site != job.placement.site
             and not (blocks.outages_of(lane, one) or blocks.refusals_of(lane, one))
             for one in later

@@ -26,7 +26,7 @@ from relay.scheduler.limits import Limit, Limits
 from relay.scheduler.overrides import Overrides
 from relay.scheduler.placement import Placement
 from relay.scheduler.waits import Wait, Why
-from relay.scheduler.warm_ups import WarmUps
+from relay.scheduler.warm_ups import WarmUps, counts
 from relay.users.users import Hindrance
 
 
@@ -82,13 +82,17 @@ class Holds:
                 return placement
             if all(wait.key != other.key for other in waits):
                 waits += (wait,)
-            if not diverts(lane, wait) or ((pause := self.overrides.get(wait.key)) and not pause.fallback):
+            if not self.passes_on(lane, wait):
                 break
             if wait.why is Why.REFUSING and not wait.overflows:
-                site_to_skip = (
-                    placement.target.site
-                )  # Asking again from another address would look like spam.
+                # Asking again from another address would look like spam.
+                site_to_skip = placement.target.site
         return waits
+
+    def passes_on(self, lane: Lane, wait: Wait) -> bool:
+        """Whether the mail may try its next choice. An operator's pause can forbid that."""
+        pause = self.overrides.get(wait.key)
+        return diverts(lane, wait) and (pause is None or pause.fallback)
 
     def is_clear(self, lane: Lane) -> bool:
         """Whether a ready lane is at its first choice with nothing that could hold it back, as most are."""
@@ -164,9 +168,11 @@ class Holds:
         if when <= now:
             return None
         # Most of a new address's mail is bound to overflow anyway, so it must not queue up behind its pace.
-        is_warming = bool(placement.warm_up) and self.warm_ups.room(lane, placement, now) is not None
-        is_a_limit = block.proved or block.last.cause is Cause.RATE_LIMITED or is_lasting(block, now)
-        overflows = is_warming and (is_a_limit or lane.is_urgent)  # Else it may be greylisting.
+        # Greylisted mail would have to start again elsewhere, so it puts up with a limit.
+        is_a_limit = block.proved or block.last.cause is Cause.RATE_LIMITED
+        overflows = self.warm_ups.is_warming(placement, now) and (
+            lane.is_urgent or is_lasting(block, now) or (is_a_limit and counts(lane, placement))
+        )
         return Wait(why_of(block, now), block.key, when, block, stock, overflows)
 
     def _limited(self, lane: Lane, placement: Placement, now: float) -> Wait | None:
@@ -217,6 +223,8 @@ class Holds:
         suspects = self.blocks.blame[placement.site].evidence.suspects
         kinds = {row.address in suspects for row in _rows_in_window(lane)}
         on_disk = lane.loading or (lane.disk_due <= now and not lane.searched)
+        if on_disk and lane.key.source == placement.address != "":  # All of it has been refused from here.
+            return Stock(False in kinds, True, block.novelty(lane.key.traits))
         return Stock(on_disk or False in kinds, True in kinds, block.novelty(lane.key.traits))
 
     def _latest(self, lane: Lane, placement: Placement, block: Block, pick: Pick) -> Recipient | None:

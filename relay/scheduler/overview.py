@@ -342,7 +342,9 @@ class Overview:
         if lane.choices or lane.outages:
             return lane.choices
         router = self._router()
-        target = router.without_dns(lane.key) or view.targets.get(lane.name) or router.known_target(lane.key)
+        target = router.without_dns(lane.key)
+        if target is None or target.mx_unknown:
+            target = view.targets.get(lane.name) or router.known_target(lane.key) or target
         return choices(lane.key, target, self._settings(), router) if target else ()
 
     def _site_of(self, view: View, lane: Lane) -> str:

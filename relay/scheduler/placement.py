@@ -1,12 +1,13 @@
 """The ways out that a lane can take, each with the caps that apply to it. Nothing here keeps any state."""
 
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import msgspec
 
 from relay.config.settings import Caps, Settings, Source
 from relay.core.keys import NOWHERE, Key, Kind, LaneKey, route_named_by
-from relay.core.model import Stage
+from relay.core.model import Cause, Stage
 from relay.core.units import Rate
 from relay.core.weights import in_order
 from relay.delivery.target import Router, Target, ip_version, routes_of
@@ -72,17 +73,22 @@ def choices(lane: LaneKey, target: Target, settings: Settings, router: Router) -
 
 
 def _targets(lane: LaneKey, found: Target, settings: Settings, router: Router) -> list[Target]:
-    """One for each of the lane's routes. If any of them goes by MX, `found` is what that look-up gave."""
+    """One for each of the lane's routes. Until the domain is looked up, they end before the first by MX."""
     routes = routes_of(settings, lane)
     if not routes or (found.outcome and found.outcome.stage is Stage.LOCAL):
         return [found]
+    if found.mx_unknown:
+        before_mx = takewhile(lambda route: not route.mx, routes)
+        return [router.through(route, lane.domain, mx_unknown=True) for route in before_mx]
+    # A domain that only a route's hosts know must not fail by MX while those are down. If DNS gave no
+    # answer, MX stays a choice, so that the look-up is tried again.
+    is_unusable = found.outcome is not None and found.outcome.cause is not Cause.DNS
     return [
         msgspec.structs.replace(found, pool=route)
         if route.mx
         else router.through(route, lane.domain, found.expires)
         for route in routes
-        # A domain that only a route's hosts know must not fail by MX while those are down.
-        if not (route.mx and found.outcome and route is not routes[0])
+        if not (route.mx and is_unusable and route is not routes[0])
     ]
 
 

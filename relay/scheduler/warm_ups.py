@@ -38,6 +38,9 @@ class WarmUps:
         self.progress = defaultdict[str, dict[str, Progress]](dict)  # By address, and then by site.
         self._reserved = Counter[Key]()  # Recipients whose attempts are under way.
 
+    def is_warming(self, placement: Placement, now: float) -> bool:
+        return bool(placement.warm_up) and self._today(placement, now).step < len(placement.warm_up)
+
     def room(self, lane: Lane, placement: Placement, now: float) -> int | None:
         """How many more recipients of the lane's class may go today. None if there is no bound."""
         today = self._today(placement, now + self._early(lane))

@@ -126,3 +126,18 @@ async def test_a_provider_has_one_owner_for_the_overflow_of_all(start_with, sink
         await send(second.port, *people(10))
         await has_events(first, "delivered", 11)
         assert (clients(sink), clients(provider)) == ({NEW: 3}, {OLD: 8})
+
+
+async def test_mail_leaves_a_paused_provider_for_the_relay_that_has_the_pools_address(start_with, sink):
+    async with Sink() as provider:
+        routes = [
+            {"name": "ses", "hosts": [provider.address], "sources": [OLD], "fallback": "mx"},
+            {"mx": True, "sources": [NEW]},
+        ]
+        first, _ = await start_with(OLD, routes=routes), await start_with(NEW, routes=routes)
+        await send(first.port, "ana@one.test")
+        await has_events(first, "delivered", 1)
+        await first.operations.call(catalog.PAUSE_SOURCE, PauseSource(source=OLD))
+        await send(first.port, *people(10))
+        await has_events(first, "delivered", 11)
+        assert (clients(sink), clients(provider)) == ({NEW: 10}, {OLD: 1})

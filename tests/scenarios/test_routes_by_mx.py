@@ -5,6 +5,7 @@ import smtplib
 import pytest
 
 from relay.scheduler.overrides import Override
+from tests.admin.api import api_of
 
 ONE, TWO = "127.0.5.1", "127.0.5.2"
 POOLS = {
@@ -93,3 +94,48 @@ def test_mx_as_a_fallback_takes_only_the_domains_that_dns_knows(relay):
     relay.advance("3h")
     assert hosts_delivered_to(relay) == ["provider.test", "mx.one.test"]
     assert not relay.rows(inside)[0].finished
+
+
+@pytest.mark.relay(routes=MX_LAST)
+def test_a_provider_that_works_does_not_wait_for_its_fallbacks_dns(relay):
+    relay.names.silent.add("one.test")
+    relay.send("ana@one.test")
+    assert relay.wait_for_event("delivered").host == "provider.test"
+    assert not [asked for asked in relay.names.queries if "one.test" in str(asked)]
+
+
+@pytest.mark.relay(routes=MX_LAST)
+@pytest.mark.parametrize("mended", ["dns", "provider"])
+def test_mail_with_neither_provider_nor_dns_goes_when_either_is_back(relay, mended):
+    relay.add_mx("one.test")
+    relay.names.broken.add("one.test")
+    api_of(relay).post("/v1/destinations/pause", destination="route:provider")
+    for name in ("ana", "bo"):
+        relay.send(f"{name}@one.test", sender=f"app@{name}.test")
+    relay.advance("10m")
+    assert not relay.mail
+    if mended == "dns":
+        relay.names.broken.clear()
+        relay.advance("1h")
+    else:
+        api_of(relay).post("/v1/destinations/resume", destination="route:provider")
+        relay.settle()
+    assert hosts_delivered_to(relay) == ["mx.one.test" if mended == "dns" else "provider.test"] * 2
+
+
+@pytest.mark.relay(routes=MX_LAST)
+def test_a_pause_without_fallback_keeps_mail_from_mx(relay):
+    relay.add_mx("one.test")
+    api_of(relay).post("/v1/destinations/pause", destination="route:provider", fallback=False)
+    relay.send("ana@one.test")
+    relay.advance("10m")
+    assert not relay.mail
+
+
+@pytest.mark.relay(routes=MX_LAST)
+def test_urgent_mail_that_a_provider_keeps_putting_off_goes_by_mx(relay):
+    relay.add_mx("one.test")
+    relay.sinks["provider.test"].on("rcpt", "451 4.0.0 Try again later")
+    relay.send("ana@one.test", headers={"X-Relay-Class": "urgent"})
+    relay.advance("10m")
+    assert hosts_delivered_to(relay) == ["mx.one.test"]

@@ -146,8 +146,20 @@ def test_mail_does_not_queue_behind_a_new_address_that_the_site_puts_off(relay, 
 
 
 @pytest.mark.relay(sources=BESIDE_OLD)
+@pytest.mark.parametrize("count", [1, 10])
+@pytest.mark.parametrize(("mail_class", "within"), [("urgent", "10m"), ("default", "2h")])
+def test_a_deferral_without_a_reason_does_not_tie_mail_to_a_new_address(
+    relay, sink, count, mail_class, within
+):
+    sink.on("rcpt", lambda mail: "451 4.7.1 Try again later" if mail.client == NEW else None)
+    send_each(relay, people(count), Class=mail_class)
+    relay.advance(within)
+    assert clients(relay, sink) == {OLD: count}
+
+
+@pytest.mark.relay(sources=BESIDE_OLD)
 @pytest.mark.parametrize("wait", [30, 240, 900])
-def test_greylisting_that_is_not_named_is_no_objection(relay, sink, wait):
+def test_greylisting_that_is_not_named_is_met_once_and_is_no_objection(relay, sink, wait):
     first = {}
 
     def answer(mail):
@@ -156,6 +168,7 @@ def test_greylisting_that_is_not_named_is_no_objection(relay, sink, wait):
 
     sink.on("rcpt", answer)
     assert day(relay, sink) == 5
+    assert Counter(client for client, _ in first) == {NEW: 5, OLD: 25}
     relay.advance("1h")
     assert at_site(relay)[0] == 2
 
