@@ -259,7 +259,7 @@ class Dispatcher:
 
     def job_to_follow(self, site: Site, session: Session) -> Job | None:
         """The site's next job, if it can go on the session's connection and needs no outcome first."""
-        if self._agenda.lanes:
+        if self._agenda.has_work.is_set():
             self.run_pending()
         now = self._clock.now()
         lane = self._crew.next_lane(site, now, site.may_keep_connection_for)
