@@ -3,7 +3,8 @@
 1. Mail goes at full speed until refusals come close together. A lone one is retried at once and forgiven.
 2. Then a run of refusals is on. One small probe at a time goes, at growing gaps, until one is taken.
 3. The pace becomes a little less than what the site took since the run before. A first run may have been
-   an outage, so the pace after it is only a trial, which climbs at once.
+   an outage, so the pace after it is only a trial, which climbs at once. If that run was brief and the
+   site then takes as much again, it counts in a short window, and the pace stays near that window's.
 4. A measured pace creeps up, then climbs ever faster until the next run. A costly run makes it creep longer.
 5. A pace that the traffic no longer needs is forgotten.
 
@@ -39,6 +40,7 @@ _SLOWEST: Final = 1 / 200  # The gap between messages stays shorter than the lon
 _TRIAL_PACE: Final = 1.0  # The slowest trial. It clears a backlog in minutes after an outage.
 _FEW: Final = 3  # A run that cost no more messages than this was only a wait for the next one's turn.
 _BRIEF: Final = 8.0  # So, most likely, was a first run that was no longer than this.
+_LEAST_WINDOW: Final = 0.5  # A shorter run is too brief for probes to measure.
 _OUTAGE: Final = 30.0  # A longer run is an outage, if it is also far longer than the site's usual.
 _RUSH: Final = 300.0  # What was taken in about this time before a first run is what brought it on.
 _QUOTA_COUNT: Final = 100  # A site that takes this many in a rush, and then refuses for longer than
@@ -87,6 +89,7 @@ class Throttle(msgspec.Struct, omit_defaults=True):
     taken: float = 0.0  # Since then. It fades over an hour while the site is not slowed.
     last_taken: float = 0.0  # Between the two runs before that.
     rush: float = 0.0  # What was taken just before the first run, which is about what the site saves up.
+    window_pace: float = 0.0  # The limit, if a brief first run was the rest of a window. Zero if it was not.
 
     unexplained: bool = False  # The refusals do not speak of a rate, so a long run is taken for an outage.
     counts_recipients: bool = False
@@ -213,6 +216,8 @@ class Throttle(msgspec.Struct, omit_defaults=True):
         elif self.pace:
             self.due -= refused / self.pace
             self.pace *= 1 + self._step() * taken
+            if self.trial and self.taken > 2 * _FEW:  # So the wait earned more than one message's turn.
+                self.pace = max(self.pace, self.window_pace * _MARGIN)
             if self.pace > _OUTGROWN * self.base:
                 self.pace = 0.0
 
@@ -235,6 +240,12 @@ class Throttle(msgspec.Struct, omit_defaults=True):
         run, busy = max(now - self.run_began, 0.001), max(self.run_began - self.counted_since, 0.001)
         first = not self.pace or run > _LONGEST_WINDOW
         pace, self.trial = self._first_pace(run, busy) if first else self._next_pace(run, busy)
+        if first:
+            self.window_pace = self.rush / (busy + run) if _LEAST_WINDOW < run < _BRIEF else 0.0
+        elif self._fits_window(run, busy):
+            pace = max(pace, self.window_pace)
+        else:
+            self.window_pace = 0.0
         self.pace = self.base = max(pace * _MARGIN, _SLOWEST)
         # A window is no shorter than its run, and takes the whole of it to fill. An outage fills nothing.
         filling = self.rush if first else 0 if self.trial else self.taken
@@ -249,6 +260,12 @@ class Throttle(msgspec.Struct, omit_defaults=True):
         self.refusing, self.doubt = False, 0.0
         self.due = now + min(taken / self.pace, _LONGEST_GAP)
         self._need(max(self.due, self.quiet_until) + _FORGET)
+
+    def _fits_window(self, run: float, busy: float) -> bool:
+        """Whether this run came only from going faster than `window_pace`, now or within the last window."""
+        is_echo = not self.trial and busy + run < self.window
+        filled_again = self.pace > self.window_pace and self.taken >= self.rush * _MARGIN
+        return is_echo or (filled_again and run < _BRIEF)
 
     def _first_pace(self, run: float, busy: float) -> tuple[float, float]:
         """The pace and its `trial`, after a run with no earlier one to measure from."""
@@ -297,4 +314,4 @@ class Throttle(msgspec.Struct, omit_defaults=True):
 
 
 _TIMES: Final = ("last_start", "due", "quiet_until", "needed_until", "seen", "run_began", "counted_since")
-_COUNTS: Final = ("pace", "base", "patience", "taken", "last_taken", "rush")
+_COUNTS: Final = ("pace", "window_pace", "base", "patience", "taken", "last_taken", "rush")

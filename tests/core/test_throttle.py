@@ -38,6 +38,7 @@ LIMITS = {
     "bucket": (Story(Bucket(5, 20), 600), 0.95),
     "slow bucket": (Story(Bucket(0.1, 5), 4 * HOUR), 0.95),
     "minute": (Story(Window(120, 60), 1500), 0.9),
+    "five seconds": (Story(Window(100, 5, slides=True), 200), 0.9),
     "hour": (Story(Window(800, HOUR, slides=True), 4 * HOUR), 0.9),
     "lifted": (Story(Bucket(0.5, 10, change=(600, 5)), 1200), 0.8),
     "tightened": (Story(Bucket(10, 20, change=(200, 0.5)), 2000), 0.95),
