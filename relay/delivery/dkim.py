@@ -76,14 +76,14 @@ def why_unverifiable(own_record: str, texts: Sequence[str]) -> str:
     """Why receivers cannot verify a key's signatures by these TXT records. Empty if they can."""
     records = [tags for tags in map(tags_of, texts) if "p" in tags]
     if not records:
-        return "No key is published, so signatures fail."
+        return "No key is published."
     if len(records) > 1:  # RFC 6376 §3.6.2.2
         return f"{len(records)} keys are published, and a receiver may take any."
     published, own = records[0], tags_of(own_record)
     if not published["p"]:
         return "The record says that the key is revoked."
     if published["p"] != own["p"] and not (own["k"] == "rsa" and _is_same_rsa_key(own["p"], published["p"])):
-        return "The published key is not the one that signs, so signatures fail."
+        return "The published key is not the one that signs."
     if (
         published.get("v", "DKIM1") != "DKIM1"
         or published.get("k", "rsa") != own["k"]

@@ -18,6 +18,7 @@ from relay.store.events import Event
 LAST_ID: Final = 2**63 - 1
 _FEW: Final = 30_000  # Sorting so many ids from an index is quicker than scanning the table for them.
 _GROUPED_AT_ONCE: Final = 50_000
+_FOR_A_PERSON: Final = ("paused", "absent", "route", "user", "domain", "key")  # No retry ends these waits.
 _RECENT_EVENTS: Final = 100_000
 _AWAITING: Final = "IN (SELECT recipient FROM pending_actions WHERE action = ?)"
 _GROUP_COLUMNS: Final = {
@@ -77,13 +78,13 @@ class _Plan(NamedTuple):
 
 
 def _why(db: Database, waits: Waits) -> tuple[str, list[object]]:
-    """An expression for why a row waits. Its own refusal says more than its lane's, unless that is paused."""
+    """An expression for why a row waits. Its own refusal outranks its lane's, unless a person must act."""
     cases = Conditions(db)
     cases.add("WHEN r.finished > 0 THEN '' WHEN r.state = 'held' THEN 'held'")
     cases.add("WHEN r.cause = '' AND r.due > ? THEN 'scheduled'", waits.now + 0.001)
-    for why, lanes in sorted(waits.lanes.items(), key=lambda pair: pair[0] != "paused"):
+    for why, lanes in sorted(waits.lanes.items(), key=lambda pair: pair[0] not in _FOR_A_PERSON):
         in_lanes, listed = db.among("r.lane", lanes)
-        untried = "" if why == "paused" else "r.cause = '' AND "
+        untried = "" if why in _FOR_A_PERSON else "r.cause = '' AND "
         cases.add(f"WHEN {untried}{in_lanes} THEN '{why}'", listed)
     return f"CASE {' '.join(cases.parts)} WHEN r.cause = '' THEN 'turn' ELSE r.cause END", cases.values
 

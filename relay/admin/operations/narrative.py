@@ -23,6 +23,12 @@ _AWAITED: Final = {
     Stage.MAIL: "the answer to the sender and recipients",
     Stage.END: "the answer to the message",
 }
+# These are not about the destination, so they are none of its states.
+_OWN_KINDS: Final[dict[Why, WaitsFor]] = {
+    Why.FORBIDDEN: "route",
+    Why.WARMING: "warming",
+    Why.ABSENT: "absent",
+}
 
 
 def kind_of(why: Why, block: Block | None) -> Literal["paused", "down", "limited", "slowed"]:
@@ -43,7 +49,7 @@ def kind_of(why: Why, block: Block | None) -> Literal["paused", "down", "limited
 def kind_of_wait(wait: Wait) -> WaitsFor:
     if wait.hindrance:
         return wait.hindrance.kind
-    return "route" if wait.why is Why.FORBIDDEN else kind_of(wait.why, wait.block)
+    return _OWN_KINDS.get(wait.why) or kind_of(wait.why, wait.block)
 
 
 def waits_for(outlook: Outlook) -> WaitsFor | None:

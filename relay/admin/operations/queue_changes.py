@@ -32,8 +32,10 @@ _CHANGED_AT_ONCE: Final = 250
 _GROUPS_SHOWN: Final = 8
 _OUTLAST_A_RETRY: Final = {
     "scheduled": "its sender set a later time",
-    "paused": "an operator paused its destination or class",
-    "limited": "its destination has reached a limit",
+    "paused": "an operator paused its destination, its class or our address",
+    "limited": "its destination or our address has reached a limit",
+    "warming": "our address is warming up, and has sent its day's allowance",
+    "absent": "no running relay has our address",
     "route": "it needs a route that rewrites its From field",
     "user": "its user is suspended or removed",
     "domain": "its sender's domain may not be used",

@@ -47,7 +47,10 @@ Lasting = Annotated[
 AsUser = Annotated[str | None, about("Only this user's mail. A user's token implies it.")]
 Order = Literal["oldest", "newest", "finished"]
 Heard = Literal["bounced", "complained", "unsubscribed", "confirmed"]
-WHYS: Final = ("held", "scheduled", "paused", "limited", "slowed", "route", "user", "domain", "key", "turn")
+WHYS: Final = (
+    "held", "scheduled", "paused", "limited", "slowed", "warming", "absent", "route", "user", "domain", "key",
+    "turn",
+)  # fmt: skip
 Owner = Annotated[str | None, about("Only if it is this user's. A user's token implies it.")]
 GroupBy = Literal["reply", "domain", "client", "sender", "cause", "class", "state", "tag", "user", "why"]
 ReportBy = Literal["hour", "day", "user", "sender_domain", "class", "tag", "site", "source", "cause"]

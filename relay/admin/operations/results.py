@@ -15,6 +15,8 @@ WaitsFor = Literal[
     "limited",
     "slowed",
     "connection",
+    "warming",
+    "absent",
     "route",
     "user",
     "domain",
