@@ -4,7 +4,7 @@ import os
 
 from selenium import webdriver
 from selenium.common import StaleElementReferenceException, TimeoutException
-from selenium.webdriver import ActionChains
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
@@ -78,6 +78,13 @@ class Browser:
     def fill(self, **values):
         for name, value in values.items():
             self.find(f"[name={name}]").send_keys(value)
+
+    def press(self, *keys):
+        ActionChains(self.driver, duration=0).send_keys(*keys).perform()
+
+    def tab_to(self, words):
+        self.sees(words)
+        self.until(lambda: self.driver.switch_to.active_element.text == words or self.press(Keys.TAB))
 
     def go(self, route):
         """Returns once the page before it is gone."""

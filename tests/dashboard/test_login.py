@@ -77,7 +77,7 @@ async def test_only_the_admins_token_logs_in(relay, web):
     assert relay.app.dashboard.entrance == "/"
 
 
-async def test_the_link_of_dev_mode_logs_in(tmp_path, browser):
+async def test_the_link_of_dev_mode_logs_in_to_its_clock_and_reset(tmp_path, browser):
     free = {"address": "127.0.0.1:0"}
     settings = build_settings({"hostname": "relay.test", "listeners": [free], "http": free}, tmp_path)
     async with DevRelay(settings) as relay:
@@ -87,9 +87,16 @@ async def test_the_link_of_dev_mode_logs_in(tmp_path, browser):
             browser.sees("Or open the link")
             browser.driver.get(f"http://{relay.http_address}{relay.dashboard.entrance}")
             browser.sees("No mail has been caught")
+            assert browser.driver.current_url.endswith("/#/caught")
+            browser.go("")
+            browser.click("Move the clock…")
+            browser.fill(advance="1h\n")
+            browser.sees("The relay's time is now", "#toast")
+            browser.click("Reset…")
+            browser.click("Reset")
+            browser.sees("The relay is reset", "#toast")
 
         await asyncio.to_thread(visit)
-    assert browser.driver.current_url.endswith("/#/caught")
 
 
 async def test_a_logout_holds_at_another_relay_on_the_same_store(start_relay, postgres, web):

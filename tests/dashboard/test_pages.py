@@ -202,3 +202,26 @@ def test_one_relay_of_a_cluster_shows_and_changes_the_mail_of_another(start_rela
     browser.click("Cancel…")
     browser.click("Cancel 1 recipient")
     assert owner.wait_for_event("cancelled").queue_id == queue_id
+
+
+def test_a_test_message_its_feedback_and_its_events(relay, page):
+    page.click("Send a test…")
+    page.fill(**{"from": "app@example.com", "to": "ana@example.net\n"})
+    relay.wait_for_event("delivered")
+    page.click("Follow the message")
+    page.click("Record feedback…")
+    page.fill(status="5.1.1", reply="No such user\n")
+    page.sees("Bounced after delivery", ".timeline")
+    page.go("events?type=bounced")
+    page.sees("Bounced ana@example.net No such user", ".events")
+
+
+def test_a_drain_is_begun_and_ended(relay, page):
+    page.click("Drain…")
+    page.click("Refuse new mail")
+    page.sees("New mail is refused: the relay is draining")
+    page.click("End the drain…")
+    page.click("Take new mail")
+    page.sees("The drain has ended", "#toast")
+    relay.send()
+    relay.wait_for_mail()

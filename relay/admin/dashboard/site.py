@@ -22,6 +22,7 @@ from relay.admin.operations.times import parse_end
 from relay.clock import Clock
 from relay.config.settings import Settings
 from relay.config.values import MissingSecret
+from relay.core.model import EventType
 from relay.core.units import format_time
 from relay.reports.reading import Reading
 from relay.store.store import Store
@@ -86,6 +87,7 @@ class Dashboard:
         yield ("GET", "/dashboard/login", self._describe_login)
         yield ("POST", "/dashboard/login", self._log_in)
         yield ("DELETE", "/dashboard/login", self._log_out)
+        yield ("GET", "/dashboard/choices", self._choices)
         yield ("GET", "/dashboard/end", self._read_end)
         yield ("GET", "/dashboard/history", self._history)
 
@@ -104,6 +106,7 @@ class Dashboard:
         return _json({
             "logged_in": True,
             "dev": self._is_dev,
+            "now": format_time(self._clock.now()),
             "hostname": str(settings.hostname),
             "catches_mail": self._is_dev or settings.delivery.only_to is not None,
         })  # fmt: skip
@@ -114,8 +117,9 @@ class Dashboard:
         async with self._bodies.read(request, _LARGEST_LOGIN, limits) as body:
             token = decoded(body.getvalue(), _Credentials).token.strip()
         invited = self._is_dev and hmac.compare_digest(token.encode(), self._invitation.encode())
-        if not invited and self._access.by_token(token) != ADMIN:
-            raise Problem(HTTPStatus.UNAUTHORIZED, "that is not the admin's token")
+        if not invited and (caller := self._access.by_token(token)) != ADMIN:
+            whose = "; a user's token is for the API and SMTP only" if caller and caller.user else ""
+            raise Problem(HTTPStatus.UNAUTHORIZED, f"that is not the admin's token{whose}")
         response = _json({})
         try:
             self._logins.begin(request, response)
@@ -128,6 +132,16 @@ class Dashboard:
         response = _json({})
         await self._logins.end(request, response)
         return response
+
+    async def _choices(self, request: web.Request) -> web.Response:
+        """What the forms may offer."""
+        await self._access.require(request)
+        settings = self._settings()
+        return _json({
+            "classes": list(settings.classes),
+            "events": list(EventType),
+            "has_return_paths": bool(settings.feedback.domain),
+        })  # fmt: skip
 
     async def _read_end(self, request: web.Request) -> web.Response:
         """So that a form can show when "6m" ends before it is sent."""

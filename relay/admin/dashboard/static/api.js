@@ -23,12 +23,13 @@ export async function request(method, path, body) {
   if (response.ok) return response;
   if (response.status === 401 && path !== LOGIN) dispatchEvent(new Event("loggedout"));
   const { error } = await response.json().catch(() => ({ error: `the answer was HTTP ${response.status}` }));
-  throw new Error(`${labelled(error)}${/[.?]$/.test(error) ? "" : "."}`);
+  const message = `${labelled(error)}${/[.?]$/.test(error) ? "" : "."}`;
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
 /** An error starts with the API's name for the field at fault. People know the field by its label. */
 function labelled(error) {
-  const [, name, rest] = error.match(/^(?:\w+\[\d+\]\.)?([a-z_]+)(?:\[\d+\])?: (.*)/s) ?? [];
+  const [, name, rest] = error.match(/^(?:\w+\[\d+\]\.|suspend_at\.)?([a-z_]+)(?:\[\d+\])?: (.*)/s) ?? [];
   if (!name) return error[0].toUpperCase() + error.slice(1);
   const input = (document.querySelector("dialog[open]") ?? document).querySelector(`[name=${name}]`);
   return `${input?.labels?.[0]?.firstChild.textContent ?? words(name)}: ${rest}`;
@@ -46,6 +47,22 @@ export async function getFile(path) {
 
 export async function post(path, body) {
   return (await request("POST", path, body)).json();
+}
+
+export async function put(path, body) {
+  return (await request("PUT", path, body)).json();
+}
+
+export async function remove(path) {
+  return (await request("DELETE", path)).json();
+}
+
+/** A PUT both makes and changes, so a form that means only one of those asks this first. */
+export function exists(path) {
+  return get(path).then(
+    () => true,
+    (error) => (error.status === 404 ? false : Promise.reject(error)),
+  );
 }
 
 export function describeLogin() {

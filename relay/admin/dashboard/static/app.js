@@ -1,10 +1,14 @@
 // Shows the login, or the page that the URL names.
 
 import { PROOF, describeLogin, logIn, logOut } from "./api.js";
+import { auditPage } from "./audit.js";
 import { caughtPage, caughtMailPage } from "./caught.js";
 import { destinationsPage } from "./destinations.js";
 import { toast } from "./dialog.js";
 import { h } from "./dom.js";
+import { domainPage } from "./domain.js";
+import { domainsPage } from "./domains.js";
+import { eventsPage } from "./events.js";
 import { forgetRegions } from "./live.js";
 import { loginPage } from "./login.js";
 import { messagePage } from "./message.js";
@@ -12,7 +16,10 @@ import { messagesPage } from "./messages.js";
 import { overviewPage } from "./overview.js";
 import { reportsPage } from "./reports.js";
 import { currentRoute, href } from "./route.js";
+import { sourcesPage } from "./sources.js";
 import { suppressionsPage } from "./suppressions.js";
+import { userPage } from "./user.js";
+import { usersPage } from "./users.js";
 import { badge, button, empty, heading, notice } from "./widgets.js";
 
 const PAGES = new Map([
@@ -20,8 +27,15 @@ const PAGES = new Map([
   ["messages", messagesPage],
   ["messages/id", messagePage],
   ["destinations", destinationsPage],
-  ["reports", reportsPage],
+  ["sources", sourcesPage],
+  ["users", usersPage],
+  ["users/id", userPage],
+  ["domains", domainsPage],
+  ["domains/id", domainPage],
   ["suppressions", suppressionsPage],
+  ["reports", reportsPage],
+  ["events", eventsPage],
+  ["audit", auditPage],
   ["caught", caughtPage],
   ["caught/id", caughtMailPage],
 ]);

@@ -12,7 +12,7 @@ const ACTIONS = {
   retry: {
     states: ["queued"],
     done: "Retrying",
-    effect: "They are tried now. A pause, a limit or a sender's time to send still applies.",
+    effect: "They are tried now. A pause, a limit, a suspension or a sender's time to send still applies.",
   },
   hold: {
     states: ["queued"],
@@ -27,7 +27,17 @@ const ACTIONS = {
     effect: "Their mail is never sent, and no bounce tells its sender. This cannot be undone.",
   },
 };
-const NO_RETRY_HELPS = ["paused", "route", "user", "domain", "key", "suppressed", "sending"];
+const NO_RETRY_HELPS = [
+  "paused",
+  "warming",
+  "absent",
+  "route",
+  "user",
+  "domain",
+  "key",
+  "suppressed",
+  "sending",
+];
 
 /** For a search. At the click, `scopeOf` gives its `filter`, and that filter in words as `described`. */
 export function searchButtons(states, scopeOf) {

@@ -3,9 +3,10 @@
 import { get, post } from "./api.js";
 import { ask } from "./dialog.js";
 import { h } from "./dom.js";
-import { CAUSES, counted, momentAndRelative, number, relative, zoned } from "./format.js";
+import { counted, lasting, listed, number, zoned } from "./format.js";
 import { live } from "./live.js";
 import { endField, preview } from "./previews.js";
+import { restraintLine } from "./restraints.js";
 import { given, href } from "./route.js";
 import {
   badge,
@@ -15,25 +16,13 @@ import {
   field,
   heading,
   link,
-  notice,
   pager,
-  reply,
   searchForm,
   table,
   tabs,
 } from "./widgets.js";
 
 const PAGE = 50;
-// For each kind of restraint: the words on its button, and what comes of lifting it.
-const LIFTS = {
-  paused: ["Resume", "The mail that only this pause holds back is sent at once."],
-  limited: ["Lift the limit", "Mail goes at the usual pace again."],
-  down: [
-    "End the back-off",
-    "All of this mail is tried at once, not one probe at a time. If the trouble has not ended, it may fail for good.",
-  ],
-  slowed: ["Forget the pace", "Mail goes at full speed, until the receiver objects again."],
-};
 
 export function destinationsPage({ search, troubled, cursor }) {
   const load = async () => {
@@ -63,13 +52,14 @@ export function destinationTable(destinations) {
   return h(
     "div.destinations",
     table(destinations, (one) => one.destination, {
-      Destination: (one) => [
-        h("strong", one.destination === "*" ? "All destinations" : one.destination),
-        domains(one),
-      ],
+      Destination: (one) => [h("strong", nameOf(one)), domains(one)],
       State: (one) => badge(one.state === "ok" && one.paused_elsewhere.length ? "paused" : one.state),
       "Why, and last reply": (one) => [
-        one.restraints.map((own) => restraintLine(one.destination, own)),
+        one.restraints.map((own) =>
+          restraintLine(own, nameOf(one), (id) =>
+            post("v1/destinations/resume", { destination: one.destination, id }),
+          ),
+        ),
         one.paused_elsewhere.map((pause) =>
           h(
             "p",
@@ -98,70 +88,16 @@ export function destinationTable(destinations) {
 }
 
 function domains(one) {
-  return h(
-    "small",
-    one.domains.map((domain, index) => [
-      index > 0 && ", ",
-      link(href("messages", { state: "queued,held", domain }), domain),
-    ]),
-  );
+  const waiting = (domain) => link(href("messages", { state: "queued,held", domain }), domain);
+  return h("small", listed(one.domains.map(waiting)));
+}
+
+function nameOf({ destination }) {
+  return destination === "*" ? "All destinations" : destination;
 }
 
 function mailTo(destination, mailClass) {
   return `${mailClass || "all"} mail to ${destination === "*" ? "all destinations" : destination}`;
-}
-
-function restraintLine(destination, one) {
-  return h(
-    "div.restraint",
-    { "data-key": one.id || `${one.kind} ${one.source} ${one.reply}` },
-    h("div", h("p", sentence(one)), one.kind !== "stalled" && reply(one.reply)),
-    one.id && button(`${LIFTS[one.kind][0]}…`, () => lift(destination, one)),
-  );
-}
-
-function sentence(one) {
-  const { kind, class: mailClass, domain, sender_domain, user, source, rate, until, cause, fallback } = one;
-  const part = [
-    domain && ` to ${domain}`,
-    sender_domain && ` from ${sender_domain}`,
-    user && ` from the user ${user}`,
-    source && ` sent from ${source}`,
-  ].filter(Boolean);
-  const which = part.length > 0 && [" for mail", part];
-  const replied = one.replied && ["; it last replied ", relative(one.replied)];
-  const ends = until ? ["; ends ", relative(until)] : " until resumed";
-  const instead = fallback && `; its mail goes by ${fallback}`;
-  const sentences = {
-    paused: [`An operator paused ${mailClass ? `${mailClass} mail` : "it"}`, which, ends, instead],
-    limited: [`An operator limited it${rate && ` to ${rate}`}`, which, ends],
-    over_quota: [`The quota of ${rate} is spent`, ends],
-    warming: [`Our address ${source} is warming up, and has sent its day's allowance`, until && ends],
-    slowed: ["It asked for less", which, rate && `; the learned pace is ${rate}`, replied],
-    down: [CAUSES[cause] ?? "Down", which, until && ["; next probe ", relative(until)], replied],
-    stalled: one.reply,
-  };
-  return sentences[kind];
-}
-
-function lift(destination, one) {
-  const [confirm, effect] = LIFTS[one.kind];
-  const isLearned = one.kind === "down" || one.kind === "slowed";
-  ask({
-    title: `${confirm}: ${destination === "*" ? "all destinations" : destination}`,
-    body: [
-      h("p", sentence(one), "."),
-      reply(one.reply),
-      isLearned ? notice("warn", effect) : h("p", effect),
-      h("p.quiet", "Any other pause, limit or back-off stays."),
-    ],
-    confirm,
-    danger: one.kind === "down",
-    work: async () => {
-      const { ended } = await post("v1/destinations/resume", { destination, id: one.id });
-      return ended ? "Lifted." : "It had already ended.";
-    },
-  });
 }
 
 function destinationField(destination) {
@@ -169,10 +105,6 @@ function destinationField(destination) {
     !destination &&
     field("Destination", "destination", { required: true, placeholder: "A domain, a route, or *" })
   );
-}
-
-function lasting({ until }) {
-  return until ? ["until ", momentAndRelative(until)] : "until it is resumed";
 }
 
 function pause(known) {

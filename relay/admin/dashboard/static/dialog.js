@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { refreshAll } from "./live.js";
-import { button, notice, valuesOf } from "./widgets.js";
+import { button, copyable, notice, valuesOf } from "./widgets.js";
 
 const TOAST_TIME = 8000;
 let toastTimer;
@@ -35,7 +35,8 @@ export function ask({ title, body, confirm, danger, work }) {
     submit.disabled = true;
     const dialog = event.target.closest("dialog");
     try {
-      toast(await work(valuesOf(event.target), dialog));
+      const outcome = await work(valuesOf(event.target), dialog);
+      if (outcome) toast(outcome);
       dialog.close();
     } catch (error) {
       if (dialog.open) trouble.replaceChildren(notice("bad", error.message));
@@ -50,6 +51,12 @@ export function ask({ title, body, confirm, danger, work }) {
 /** For an outcome that is too long for a toast, or must not vanish by itself. */
 export function tell(title, ...body) {
   open(title, body, null, (event) => event.preventDefault());
+}
+
+/** The relay never shows it again, so it takes the place of any dialog that is open. */
+export function tellSecret(title, secret, use) {
+  document.querySelector("dialog[open]")?.close();
+  tell(title, notice("warn", "Copy it now. It is not shown again."), copyable(secret, title), h("p", use));
 }
 
 /** Only one is ever open, however many clicks asked for it. */

@@ -41,9 +41,11 @@ export const WHYS = {
   scheduled: "Scheduled by its sender",
   limited: "At a rate or quota of ours",
   slowed: "Slowed at the receiver's request",
+  warming: "Our address is warming up",
+  absent: "No running relay has our address",
   route: "Needs a route that rewrites From",
   user: "Its user is suspended or removed",
-  domain: "Its sender's domain may not be used",
+  domain: "Its From domain is not verified, or not its user's",
   key: "Its DKIM key cannot be used",
   turn: "Waiting for its turn",
   ...CAUSES,
@@ -77,6 +79,10 @@ export function relative(time) {
 /** For the end of something, which is worth reading twice. */
 export function momentAndRelative(time) {
   return [moment(time), " (", relative(time), ")"];
+}
+
+export function lasting({ until }) {
+  return until ? ["until ", momentAndRelative(until)] : "until it is resumed";
 }
 
 /** A date that someone types is in their own zone. The relay would take it for UTC. */
@@ -114,6 +120,11 @@ export function counted(count, one, many = `${one}s`) {
 export function size(bytes) {
   if (bytes < 1000) return counted(bytes, "byte");
   return bytes < 1e6 ? `${(bytes / 1e3).toFixed(1)} KB` : `${(bytes / 1e6).toFixed(1)} MB`;
+}
+
+/** Text or elements, with commas between them. */
+export function listed(items) {
+  return items.map((item, index) => [index > 0 && ", ", item]);
 }
 
 export function words(name) {

@@ -1,12 +1,25 @@
 // One message: where it stands for each recipient, and all that happened on the way.
 
-import { get } from "./api.js";
+import { get, post } from "./api.js";
 import { messageButtons } from "./changes.js";
+import { ask } from "./dialog.js";
 import { h } from "./dom.js";
 import { CAUSES, ZONE, counted, moment, number, relative, size, words } from "./format.js";
 import { live } from "./live.js";
-import { href } from "./route.js";
-import { card, facts, heading, link, reply, stateBadges, toneOf } from "./widgets.js";
+import { href, path } from "./route.js";
+import {
+  button,
+  card,
+  choice,
+  facts,
+  field,
+  heading,
+  link,
+  linkTo,
+  reply,
+  stateBadges,
+  toneOf,
+} from "./widgets.js";
 
 const NAMES_SHOWN = 5;
 const FAILURES = {
@@ -22,8 +35,13 @@ export function messagePage(_, id) {
 }
 
 async function story(id) {
-  const found = await get(`v1/messages/${encodeURIComponent(id)}`, { zone: ZONE });
-  const buttons = h("div.buttons", messageButtons(found));
+  const found = await get(path`v1/messages/${id}`, { zone: ZONE });
+  const sent = found.recipients.filter((row) => row.state === "delivered" && row.host);
+  const buttons = h(
+    "div.buttons",
+    messageButtons(found),
+    sent.length > 0 && button("Record feedback…", () => recordFeedback(found.queue_id, sent)),
+  );
   return h(
     "div.story",
     h(
@@ -35,6 +53,29 @@ async function story(id) {
   );
 }
 
+function recordFeedback(queue_id, rows) {
+  const options = Object.fromEntries(rows.map((row) => [row.recipient, row.recipient]));
+  ask({
+    title: "Record feedback",
+    body: [
+      h(
+        "p",
+        "This is for what you heard elsewhere. It counts in the reports and towards a user's suspension, ",
+        "and may suppress the address. It cannot be taken back.",
+      ),
+      field("Recipient", "recipient", { options }),
+      choice("The message", "type", { bounced: "bounced", complained: "was reported as spam" }),
+      field("A bounce's status", "status", { placeholder: "Like 5.1.1", pattern: "[45](\\.\\d{1,3}){2}" }),
+      field("What was said", "reply"),
+    ],
+    confirm: "Record",
+    work: async (values) => {
+      await post("v1/feedback", { ...values, queue_id });
+      return `Recorded for ${values.recipient}.`;
+    },
+  });
+}
+
 function details(found) {
   const alike = (name) => found[name] && link(href("messages", { [name]: found[name] }), found[name]);
   return facts({
@@ -44,7 +85,7 @@ function details(found) {
     Expires: moment(found.expires),
     Class: alike("class"),
     Tag: alike("tag"),
-    User: alike("user"),
+    User: found.user && linkTo("users", found.user),
     Client: alike("client"),
     Size: size(found.size),
     "Message-ID": alike("message_id"),

@@ -3,12 +3,13 @@
 import { get } from "./api.js";
 import { chart, OUTCOMES } from "./charts.js";
 import { destinationTable } from "./destinations.js";
-import { h } from "./dom.js";
+import { h, patch } from "./dom.js";
 import { CAUSES, ZONE, counted, number, relative, roughly, secondsSince, words } from "./format.js";
 import { groupTable } from "./groups.js";
 import { live } from "./live.js";
 import { href } from "./route.js";
-import { card, empty, heading, link, notice, table, tile } from "./widgets.js";
+import { rekey, upkeepButtons } from "./upkeep.js";
+import { button, card, empty, heading, link, linkTo, notice, table, tile } from "./widgets.js";
 
 const WAITING = { state: "queued,held" };
 const FAILED = { state: "failed", order: "finished" };
@@ -16,13 +17,24 @@ const GROUNDS = {
   user_rate: "it is over its rate",
   untrusted: "it is neither logged in nor in trusted_networks",
 };
+const SOURCE_STATES = {
+  paused: "has a pause from an operator",
+  limited: "has a limit from an operator",
+  absent: "is on no running relay, so nothing is sent from it",
+};
 
 export function overviewPage() {
-  return [heading("Overview"), live(condition), h("div.halves", live(causes), live(failures))];
+  const buttons = h("div.buttons");
+  return [
+    heading("Overview", buttons),
+    live(() => condition(buttons)),
+    h("div.halves", live(causes), live(failures)),
+  ];
 }
 
-async function condition() {
+async function condition(buttons) {
   const [status, history] = await Promise.all([get("v1/status"), get("dashboard/history")]);
+  patch(buttons, h("div", upkeepButtons(status)));
   const all = link(href("destinations", { troubled: "true" }), `All ${number(status.troubled)}`);
   return [
     status.problems.map((problem) => notice("bad", `New mail is refused: ${problem}.`)),
@@ -42,11 +54,31 @@ async function condition() {
           `The webhook ${hook.url} is ${counted(hook.events_behind, "event")} behind: ${hook.error}`,
         ),
       ),
+    status.key_faults.map((fault) =>
+      notice(
+        "bad",
+        `Mail that needs a key waits: ${fault}. `,
+        fault.startsWith("store.key does not decrypt") && button("Give the old key…", rekey),
+      ),
+    ),
+    status.sources.map(({ source, state }) =>
+      notice("warn", "Our address ", link(href("sources", { source }), source), ` ${SOURCE_STATES[state]}.`),
+    ),
     tiles(status),
     charts(history.minutes, status),
     status.troubled > 0 &&
       card("Destinations that are held back", all, destinationTable(status.destinations)),
+    status.held_senders.length > 0 && card("Senders that are held back", null, senders(status.held_senders)),
   ];
+}
+
+function senders(held) {
+  // A key may be in the settings file, and then its domain has no page.
+  return table(held, (one) => `${one.kind} ${one.name} ${one.why}`, {
+    Sender: ({ kind, name }) => (kind === "key" ? name : linkTo(`${kind}s`, name)),
+    Why: (one) => one.why,
+    "Waiting #": (one) => number(one.queued),
+  });
 }
 
 function tiles({ queued, held, oldest, recent, inbound_connections, outbound_connections }) {

@@ -2,7 +2,20 @@
 
 export function currentRoute() {
   const [, page, id, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)\??(.*)/);
-  return { page, id, query: Object.fromEntries(new URLSearchParams(query)) };
+  return { page, id: decoded(id), query: Object.fromEntries(new URLSearchParams(query)) };
+}
+
+function decoded(text) {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text;
+  }
+}
+
+/** A tag for templates, as in path`v1/users/${name}`. A name in the settings file may have any character. */
+export function path(parts, ...names) {
+  return String.raw(parts, ...names.map(encodeURIComponent));
 }
 
 export function given(fields) {
@@ -14,8 +27,8 @@ export function queryOf(fields) {
   return query && `?${query}`;
 }
 
-export function href(path, fields = {}) {
-  return `#/${path}${queryOf(fields)}`;
+export function href(page, fields = {}) {
+  return `#/${page}${queryOf(fields)}`;
 }
 
 /** The page has changed by the time that this returns. */

@@ -1,12 +1,12 @@
 // The addresses that are sent nothing.
 
-import { get, getFile, post, request } from "./api.js";
+import { get, getFile, post, remove } from "./api.js";
 import { ask, perform, tell } from "./dialog.js";
 import { h } from "./dom.js";
 import { counted, moment, momentAndRelative, number, relative, zoned } from "./format.js";
 import { live } from "./live.js";
 import { endField } from "./previews.js";
-import { given, href } from "./route.js";
+import { given, href, path } from "./route.js";
 import {
   button,
   download,
@@ -71,7 +71,7 @@ function entries({ suppressions, enabled }) {
     Detail: (one) => reply(one.detail),
     Listed: (one) => one.created && relative(one.created),
     Ends: (one) => (one.expires ? [relative(one.expires), h("small", moment(one.expires))] : "never"),
-    Actions: (one) => button("Remove…", () => remove(one)),
+    Actions: (one) => button("Remove…", () => removeEntry(one)),
   });
 }
 
@@ -103,7 +103,7 @@ function add() {
   });
 }
 
-function remove({ address, reason, sender_domain }) {
+function removeEntry({ address, reason, sender_domain }) {
   const which = `${REASONS[reason][0]}${sender_domain && `, about mail from ${sender_domain}`}`;
   ask({
     title: `Remove this entry for ${address}?`,
@@ -115,8 +115,8 @@ function remove({ address, reason, sender_domain }) {
     work: async () => {
       // An empty sender domain names the entry for all senders, so it must be sent too.
       const only = new URLSearchParams({ reason, sender_domain });
-      const answer = await request("DELETE", `v1/suppressions/${encodeURIComponent(address)}?${only}`);
-      const { still_listed_as: domain, still_listed_for: reasons = [] } = await answer.json();
+      const answer = await remove(`${path`v1/suppressions/${address}`}?${only}`);
+      const { still_listed_as: domain, still_listed_for: reasons = [] } = answer;
       const left = [...reasons.map((one) => REASONS[one][0]), domain].filter(Boolean);
       return `Removed the entry. ${address} ${left.length ? `is still listed: ${left.join("; ")}` : "has no other"}.`;
     },

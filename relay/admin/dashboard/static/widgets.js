@@ -1,11 +1,12 @@
 // The pieces that pages are made of.
 
 import { h } from "./dom.js";
-import { words } from "./format.js";
-import { currentRoute, go, href } from "./route.js";
+import { number, words } from "./format.js";
+import { currentRoute, go, href, path } from "./route.js";
 
+const COPIED_TIME = 2000;
 const TONES = {
-  good: ["ok", "delivered", "confirmed"],
+  good: ["ok", "delivered", "confirmed", "active", "verified", "found", "done"],
   warn: [
     "deferred",
     "delayed",
@@ -16,9 +17,13 @@ const TONES = {
     "warming",
     "suppressed",
     "unsubscribed",
+    "troubled",
+    "unverified",
+    "not_found",
+    "refused",
   ],
-  bad: ["failed", "down", "bounced", "complained"],
-  info: ["held", "paused", "sending"],
+  bad: ["failed", "down", "bounced", "complained", "suspended", "absent", "unusable_key"],
+  info: ["held", "paused", "sending", "rotating"],
 };
 
 export function toneOf(state) {
@@ -69,6 +74,40 @@ export function button(label, onclick, kind = "plain") {
   return h(`button.${kind}`, { type: "button", "data-key": label, onclick }, label);
 }
 
+/** A link to the page of one user or domain. */
+export function linkTo(page, name) {
+  return link(href(path`${page}/${name}`), name);
+}
+
+/** Text that is to be pasted elsewhere. */
+export function copyable(text, what) {
+  const onclick = async ({ currentTarget: pressed }) => {
+    const byClipboard = async () => navigator.clipboard.writeText(text);
+    // Over plain HTTP, browsers offer the clipboard only to localhost.
+    const bySelection = () => {
+      getSelection().selectAllChildren(pressed.previousSibling);
+      return document.execCommand("copy");
+    };
+    pressed.textContent = (await byClipboard().then(() => true, bySelection)) ? "Copied" : "Selected";
+    setTimeout(() => (pressed.textContent = "Copy"), COPIED_TIME);
+  };
+  const copy = h(
+    "button",
+    { type: "button", title: `Copy: ${what}`, "aria-live": "polite", onclick },
+    "Copy",
+  );
+  return h("div.copyable", h("code", text), copy);
+}
+
+/** How much of a quota or an allowance is used. */
+export function usage(used, most, unit = "") {
+  return h(
+    "div.usage",
+    `${number(used)} of ${number(most)}${unit}`,
+    h("meter", { value: used, max: most, high: most * 0.9, optimum: 0, "aria-hidden": "true" }),
+  );
+}
+
 /** `columns` gives, by heading, the function that fills a row's cell. A heading that ends in # is numeric. */
 export function table(rows, keyOf, columns) {
   const shown = Object.entries(columns).map(([name, cell]) => ({
@@ -105,7 +144,7 @@ export function facts(values) {
 /** A link to this page with some of its URL's fields changed, from its first row on. */
 export function here(changes) {
   const { page, id, query } = currentRoute();
-  return href(id ? `${page}/${id}` : page, { ...query, cursor: "", ...changes });
+  return href(id ? path`${page}/${id}` : page, { ...query, cursor: "", ...changes });
 }
 
 /** Searches for what has been typed, if that has not been done, so that it is neither lost nor ignored. */
@@ -154,8 +193,8 @@ export function pager(cursor) {
   );
 }
 
-/** With `options`, a choice among them. Other attributes go to the input. */
-export function field(label, name, { options, value, ...attributes } = {}) {
+/** With `options`, a choice among them. Other attributes, but for the `hint`, go to the input. */
+export function field(label, name, { options, value, hint, ...attributes } = {}) {
   const choices = Object.entries(options ?? {}).map(([key, text]) =>
     h("option", { value: key, selected: key === value }, text),
   );
@@ -169,7 +208,7 @@ export function field(label, name, { options, value, ...attributes } = {}) {
         spellcheck: "false",
         ...attributes,
       });
-  return h("label", h("span", label), control);
+  return h("label", h("span", label), control, hint && h("small", hint));
 }
 
 /** One of a few, each with a sentence. The first is chosen to begin with. */
@@ -181,6 +220,11 @@ export function choice(legend, name, options) {
       h("label.choice", h("input", { type: "radio", name, value, checked: index === 0 }), text),
     ),
   );
+}
+
+/** The items of a field that takes a list. */
+export function itemsOf(text) {
+  return text.split(/[\s,]+/).filter(Boolean);
 }
 
 export function valuesOf(form) {
