@@ -11,7 +11,8 @@ from click.shell_completion import get_completion_class
 from relay.cli import output
 from relay.cli.options import one_of
 from relay.config.aliases import watched_aliases
-from relay.config.checks import leaves
+from relay.config.checks import leaves, unknown_users
+from relay.config.errors import nearest
 from relay.config.load import load_settings
 from relay.config.render import plain
 from relay.config.values import Domain, MissingSecret, Secret
@@ -49,6 +50,10 @@ def check_config(quiet: bool) -> None:
                 value.reveal()
         except MissingSecret as error:
             click.echo(output.printable(f"Warning: {where}: {error}"), err=True)
+    for where, name in unknown_users(settings, settings.users):
+        hint = f"; otherwise, {nearest(name, settings.users)}" if settings.users else ""
+        text = f"Warning: {where}: {name!r} is not a user in this file, so it must be a stored one{hint}"
+        click.echo(output.printable(text), err=True)
     if quiet:
         return
     if output.wants_json():

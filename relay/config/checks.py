@@ -80,10 +80,24 @@ def _check_patterns(patterns: MailPatterns, where: str) -> None:
             raise SettingsError(where, f"{pattern!r} cannot match {advice}")
 
 
+def _unknown_in(patterns: Patterns | None, known: Collection[str]) -> list[str]:
+    exact = [name for name in patterns.patterns if not set(name) & set("*?")] if patterns else []
+    return [name for name in exact if name.lower() not in map(str.lower, known)]
+
+
+def unknown_users(settings: Settings, known: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each setting that names a user who is not known, with that name. The user may be made later."""
+    for n, route in enumerate(settings.routes):
+        yield from ((f"routes[{n}].users", name) for name in _unknown_in(route.users, known))
+    for n, rule in enumerate(settings.rules):
+        yield from ((f"rules[{n}].users", name) for name in _unknown_in(rule.users, known))
+    for n, hook in enumerate(settings.webhooks):  # A webhook takes no patterns, and minds case.
+        yield from ((f"webhooks[{n}].users", name) for name in hook.users if name not in known)
+
+
 def _check_known(kind: str, names: Patterns | str | None, known: Collection[str], where: str) -> None:
     if isinstance(names, Patterns):
-        exact = [name for name in names.patterns if not set(name) & set("*?")]
-        unknown = [name for name in exact if name.lower() not in map(str.lower, known)]
+        unknown = _unknown_in(names, known)
     else:
         unknown = [names] if names is not None and names not in known else []
     if unknown:

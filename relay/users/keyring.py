@@ -16,9 +16,8 @@ from relay.users.sealing import CannotOpen, Sealer
 
 # A replaced key signs beside the new one for so long, since some name servers may not have the new one yet.
 OVERLAP: Final = 3600.0
-_MOST_LOADED: Final = (
-    1000  # A key that has signed takes 9 KB. One that must be loaded again signs half as fast.
-)
+# A key that has signed takes 9 KB. One that must be loaded again signs half as fast.
+_MOST_LOADED: Final = 1000
 
 
 class Keyring:

@@ -8,6 +8,7 @@ from typing import Final, Literal, NamedTuple
 
 from relay.caching import Recent
 from relay.clock import Clock
+from relay.config.checks import unknown_users
 from relay.config.settings import Settings
 from relay.core.keys import FOREIGN_AUTHOR, LaneKey
 from relay.log import log
@@ -51,9 +52,8 @@ class Users:
         self.verifier = Verifier(settings, clock, store, self.directory)
         self.observers: list[Callable[[], object]] = []  # Told whenever a hindrance may have ended.
         self.directory.observers.append(lambda _: self._tell())
-        self._unhindered = Recent[tuple[str, str], None](
-            _MOST_REMEMBERED
-        )  # It is asked often for each message.
+        # Users and authors whose mail may go. The scheduler asks several times for each message.
+        self._unhindered = Recent[tuple[str, str], None](_MOST_REMEMBERED)
         self._told = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -176,14 +176,8 @@ class Users:
     def _warn(self) -> None:
         for fault in self.key_faults():
             log.error("keys.unusable", error=fault, effect="the mail that needs them waits")
-        settings, known = self._settings(), {name.lower() for name in self.directory.names()}
-        patterns = [*(route.users for route in settings.routes), *(rule.users for rule in settings.rules)]
-        named = {name for one in patterns if one for name in one.patterns}
-        for name in named.union(*(hook.users for hook in settings.webhooks)):
-            if name.lower() not in known and not set(name) & set("*?"):
-                log.warning(
-                    "users.unknown", user=name, hint="the settings name a user that does not exist yet"
-                )
+        for where, name in unknown_users(self._settings(), self.directory.names()):
+            log.warning("users.unknown", user=name, setting=where, hint="there is no such user yet")
 
     async def _watch(self) -> None:
         while True:
@@ -191,9 +185,8 @@ class Users:
                 async with asyncio.timeout(_LOOK_EVERY):
                     await self._told.wait()
             self._told.clear()
-            if broken := [
-                file for file in self.keyring.files if file.fault
-            ]:  # Each has just broken, or may have been mended.
+            # The scheduler must hear both of a key file that has just broken and of one that was mended.
+            if broken := [file for file in self.keyring.files if file.fault]:
                 for file in broken:
                     file.if_usable()
                 self._tell()

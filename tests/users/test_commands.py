@@ -66,3 +66,15 @@ def test_every_request_has_a_command_that_works_without_a_relay(cli, tmp_path): 
 def test_check_config_fails_on_a_key_that_a_relay_would_start_without(cli):  # noqa: F811
     cli.config.write_text(tomli_w.dumps({"dkim": [{"domain": "a.test", "selector": "s", "key": "missing"}]}))
     assert "dkim[0].key" in cli("check-config", status=2).output
+
+
+def test_check_config_tells_of_a_name_that_is_no_user_in_the_file(cli):  # noqa: F811
+    cli.configure(
+        users={"shop": {"token": "t" * 32}},
+        routes=[{"name": "own", "hosts": ["own.test"], "users": ["SHOP", "shpo", "s*"]}],
+        rules=[{"users": ["blog"], "class": "bulk"}],
+        webhooks=[{"url": "https://a.test/", "users": ["Shop"]}],
+    )
+    route, rule, webhook = cli("check-config", "--quiet").stderr.splitlines()
+    assert "routes[0].users: 'shpo'" in route and "did you mean 'shop'?" in route
+    assert "rules[0].users: 'blog'" in rule and "webhooks[0].users: 'Shop'" in webhook
