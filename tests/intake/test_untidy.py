@@ -93,6 +93,7 @@ def test_an_old_device_uses_tls_and_does_not_greet_again(start_relay, connect, p
     assert client.code(plain()) == 235 and client.submit().startswith("250")
 
 
+@pytest.mark.relay(any_login=False)
 def test_no_line_from_a_client_reaches_the_applications_log(relay, connect, caplog):
     caplog.set_level(logging.DEBUG)
     secret = base64.b64encode(PASSWORD.encode())

@@ -2,8 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.admin.api import Api
 from tests.cli.conftest import cli  # noqa: F401
-from tests.users.parts import KEY, Customer, Operator
+from tests.users.parts import KEY, OTHER_KEY, Customer, Operator
 
 
 @pytest.fixture
@@ -64,3 +65,14 @@ def test_a_backup_and_a_copy_to_postgres_keep_users_and_keys(start_relay, postgr
     moved = Customer(relay.url, shop.token, shop.sender)
     assert (moved.status_of(2), moved.status_of(1)) == (429, 202)
     assert admin.signers(relay.wait_for_mail()) == list(admin.keys)
+
+
+def test_the_admins_token_outlasts_restarts_and_changes_only_with_store_key(start_relay, postgres):
+    store = {"url": postgres.new_database()}
+    relay, tokens = start_relay(store=store), []
+    for given in ({}, {}, {"key": KEY}, {"key": KEY}, {"key": OTHER_KEY}):
+        relay.restart(store=store | given)
+        tokens.append(relay.token)
+        statuses = [Api(relay.url, token).request("GET", "/v1/status").status for token in tokens]
+        assert statuses == [200 if token == relay.token else 401 for token in tokens]
+    assert [tokens.index(token) for token in tokens] == [0, 0, 2, 2, 4]
