@@ -181,7 +181,7 @@ class Relay:
             self.public = PublicPort(
                 queue.settings,
                 ProviderWebhooks(queue.settings, self.clock, self.hooks, sns),
-                UnsubscribePage(queue.store, queue.feedback),
+                UnsubscribePage(queue.store, queue.feedback, queue.users.directory),
             )
             parts.push_async_callback(self.public.stop)
             await self.public.start(bind(endpoint, "public.address"))

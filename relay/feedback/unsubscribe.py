@@ -12,6 +12,7 @@ from relay.feedback.answers import HEADERS, WrongGuess, not_allowed, plain
 from relay.feedback.notices import Forgotten, Notices
 from relay.store.feedback import Reference
 from relay.store.store import Store
+from relay.users.directory import Directory
 
 _LARGEST_FORM: Final = 65_536  # It is not read: receivers encode it in several ways, and the link says all.
 _HEADERS: Final = HEADERS | {
@@ -46,7 +47,8 @@ def _page(title: str, text: str, form: str = "", status: int = 200) -> web.Respo
 
 
 class UnsubscribePage:
-    def __init__(self, store: Store, notices: Notices) -> None:
+    def __init__(self, store: Store, notices: Notices, directory: Directory) -> None:
+        self._directory = directory
         self._store, self._notices, self._links = store, notices, Links(store.secret)
 
     async def answer(self, request: web.Request, token: str) -> web.Response:
@@ -67,12 +69,13 @@ class UnsubscribePage:
 
     async def _unsubscribe(self, subscription: Subscription) -> None:
         message, address, sender_domain, user = subscription
-        located = await self._store.locate([Reference(address.lower(), message, ())], 0)
+        row = (await self._store.locate([Reference(address.lower(), message, ())], 0)).rows[0]
         notice = self._notices.notice(
             Finding(EventType.UNSUBSCRIBED, address),
-            located.rows[0],
+            row,
             forgotten=Forgotten(message, sender_domain),
-            more={"user": user},
+            # The link's name for the user may since have been given to another.
+            more=None if row else {"user": self._directory.name_in_history(user, message)},
         )
         notice.renews = True
         await self._notices.commit([notice])

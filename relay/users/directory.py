@@ -11,7 +11,9 @@ import msgspec
 from relay.config.settings import Settings, User
 from relay.config.tables import read_table
 from relay.config.values import MailPatterns
+from relay.core.ids import first_id_at
 from relay.store.change import Change, StoredRecord
+from relay.store.records import former
 from relay.store.store import Store
 from relay.users.records import (
     KINDS,
@@ -48,7 +50,7 @@ class Directory:
         self.webhooks: dict[str, UserWebhook] = {}
         self.domains: dict[str, Domain] = {}
         self.removed: set[Removal] = set()  # Users and domains that once were here.
-        self.damaged: set[str] = set()  # Users among those whose record is there, but cannot be read.
+        self._damaged: set[str] = set()  # Users among those whose record is there, but cannot be read.
         self.version = 0  # Of the last record that was read. Zero while the store has never had one.
         self.observers: list[Callable[[Sequence[Record | Removal]], object]] = []
         self._tables: dict[type[Record], dict[str, Any]] = {
@@ -79,6 +81,15 @@ class Directory:
         """What a user's quotas and keys are counted under. A later user of the same name has another."""
         account = self.account(name)
         return f"{name} {account.id}" if account else name
+
+    def was_removed(self, name: str) -> bool:
+        return Removal(Account, name) in self.removed and name not in self._damaged
+
+    def name_in_history(self, name: str, message: int) -> str:
+        """Whose a forgotten message is now, given the name of the user that sent it."""
+        account = self.account(name)
+        is_earlier = account and account.is_remade and message < first_id_at(account.created)
+        return former(name) if is_earlier else name
 
     @property
     def has_tokens(self) -> bool:
@@ -167,13 +178,13 @@ class Directory:
         for stored, one in zip(unread, news, strict=True):
             kind = KINDS[stored.kind]
             if kind is Account and stored.value and isinstance(one, Removal):
-                self.damaged.add(one.name)
+                self._damaged.add(one.name)
             elif kind is Account:
-                self.damaged.discard(one.name)
-            former = self._tables[kind].pop(one.name, None)
-            if isinstance(former, Account):
+                self._damaged.discard(one.name)
+            old = self._tables[kind].pop(one.name, None)
+            if isinstance(old, Account):
                 self._users.pop(one.name, None)
-                for token in former.tokens:
+                for token in old.tokens:
                     self._by_token.pop(token.digest, None)
             if isinstance(one, Removal):
                 self.removed.add(one)

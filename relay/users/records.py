@@ -28,6 +28,7 @@ class Account(Record, frozen=True, kw_only=True):
     created: float
     settings: dict[str, Any] = {}  # As a `[users.NAME]` table would have them.
     tokens: tuple[Token, ...] = ()
+    is_remade: bool = False  # A removed user had its name.
 
 
 class Suspension(Record, frozen=True, kw_only=True):

@@ -9,6 +9,8 @@ from relay.admin.operations import catalog
 from relay.admin.operations.requests import Nothing
 from relay.core.units import format_time
 from tests.admin.api import FULL
+from tests.feedback.posting import PUBLIC
+from tests.feedback.test_unsubscribe import click, path_in
 from tests.users.parts import recipients
 
 
@@ -106,3 +108,25 @@ def test_a_waiting_request_gives_nothing_once_its_token_has_ended(relay, admin):
         admin.delete(f"/v1/users/a/tokens/{admin.get('/v1/users/a')['tokens'][0]['id']}")
         admin.submit(user="a", **{"from": "app@a.test"})
         assert reply.result().status == 401
+
+
+@pytest.mark.relay(public=PUBLIC, unsubscribe={"classes": ["default"]})
+@pytest.mark.parametrize("age", ["1s", "400d"], ids=["remembered", "forgotten"])
+def test_a_removed_users_unsubscribes_are_not_told_to_a_later_one_of_its_name(relay, admin, age):
+    def link_for(user, address):
+        user.submit(address)
+        return path_in(relay.wait_for_mail(address))
+
+    old = admin.free_user("a")
+    early, late = link_for(old, "early@example.net"), link_for(old, "late@example.net")
+    relay.advance(age)
+    assert click(relay, early) == 200
+    assert len(old.get("/v1/events", type="unsubscribed")["events"]) == 1
+    admin.delete("/v1/users/a")
+    new = admin.free_user("a")
+    own = link_for(new, "own@example.net")
+    relay.advance(age)
+    assert click(relay, late) == click(relay, own) == 200
+    told = new.get("/v1/events", type="unsubscribed")["events"]
+    assert [event["recipient"] for event in told] == ["own@example.net"]
+    assert relay.events("unsubscribed", user="a(removed)")[-1].recipient == "late@example.net"

@@ -88,7 +88,8 @@ class UserOperations:
             # Routes and rules ignore case in names, so two that differ only in that would share them.
             if twin := next((one for one in directory.names() if one.lower() == name.lower()), None):
                 raise Problem(HTTPStatus.CONFLICT, f"name: it differs from the user {twin} only in case")
-            return [Account(name=name, id=secrets.token_hex(6), created=self._clock.now(), settings=settings)]
+            new = Account(name=name, id=secrets.token_hex(6), created=self._clock.now(), settings=settings)
+            return [replace(new, is_remade=directory.was_removed(name))]
 
         await self._set_history_aside(name)
         await directory.change(decide)
@@ -203,7 +204,7 @@ class UserOperations:
         """A new user must neither see nor send the mail of a removed one that had its name."""
         newest = await self._store.highest_id()
         await self._directory.catch_up()
-        if Removal(Account, name) in self._directory.removed and name not in self._directory.damaged:
+        if self._directory.was_removed(name):
             await self._cancel_mail(name)  # A crash may have cut the removal short.
             await self._store.rename_in_history(name, newest)
 
