@@ -67,3 +67,18 @@ def test_a_block_of_one_address_is_shown_at_its_site_and_can_be_ended(relay, pag
     page.click("End the back-off…")
     page.click("End the back-off")
     relay.wait_for_mail()
+
+
+def test_mail_that_waits_for_an_address_that_no_relay_has_says_so(start_relay, postgres, browser):
+    elsewhere = "192.0.2.77"
+    sources, routes = [{"address": OLD}, {"address": elsewhere}], [POOL[0] | {"sources": [elsewhere]}]
+    relay = start_relay(store={"url": postgres.new_database()}, sources=sources, routes=routes)
+    relay.add_mx("one.test")
+    send_each(relay, ["news@one.test"], Class="bulk")
+    relay.settle()
+    browser.log_in(relay.url, relay.token)
+    browser.sees(f"No running relay has our address {elsewhere}", ".destinations")
+    browser.click("No running relay has our address")
+    browser.sees("news@one.test", ".messages")
+    browser.go("sources")
+    browser.sees(f"{elsewhere} Absent")
