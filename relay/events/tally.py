@@ -106,5 +106,5 @@ class RouteTally:
 
     def _named(self) -> tuple[list[str], list[str]]:
         settings = self._settings()
-        routes = [_NO_ROUTE, *(route.name for route in settings.routes)]
+        routes = [_NO_ROUTE, *(route.name for route in settings.routes if not route.mx)]
         return routes, ["default", *(str(source.address) for source in settings.sources)]

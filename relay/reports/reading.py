@@ -1,5 +1,6 @@
 """Answering a question from the roll-ups."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Final, NamedTuple
 
@@ -7,10 +8,11 @@ from relay.clock import Clock
 from relay.reports.counting import Counting
 from relay.reports.cuts import cut_with
 from relay.reports.periods import DAY, HOUR, MINUTE, SPANS, ceiling, cover, floor
-from relay.store.rollups import COUNTS, TOTALS, Progress, Row, Stretch
+from relay.store.rollups import COUNTS, TOTALS, Period, Progress, Row, Stretch
 from relay.store.store import Store
 
-_MOST_READ: Final = 500_000  # Stored rows.
+_MOST_ROWS: Final = 500_000  # In an answer, before any limit is applied.
+_STEPS_A_READ: Final = 32
 
 
 class TooLarge(Exception):
@@ -58,25 +60,34 @@ class Reading:
         hours_from = min(max(first, hours_since), end) if step == HOUR else end
         spans = [span for span in SPANS if span <= DAY or not step]
         stretches = cover(first, hours_from, spans, progress.merged) + cover(hours_from, end, [HOUR], {})
-        add_up = self._store.add_up_rollups
-        rows = await add_up(cut_with([*wanted, *by]), stretches, wanted, by, step, _MOST_READ)
-        if rows is None:
-            raise TooLarge
+        rows = await self._add_up(cut_with([*wanted, *by]), stretches, wanted, by, step)
         if len(rows) <= 1:
             return Sums(first, end, hours_since, rows, _total(rows, rows[0][-1] if rows else ""))
         # Joining every row's waits would give the same, but takes as long again.
         stretches = cover(first, end, SPANS, progress.merged)
-        whole = await add_up(cut_with([*wanted, *by] if wanted else ()), stretches, wanted, (), 0, _MOST_READ)
+        whole = await self._add_up(cut_with([*wanted, *by] if wanted else ()), stretches, wanted, (), 0)
         return Sums(first, end, hours_since, rows, _total(rows, whole[0][-1] if whole else ""))
+
+    async def _add_up(
+        self, cut: int, stretches: Sequence[Stretch], wanted: Mapping[str, str], by: Sequence[str], step: int
+    ) -> list[Row]:
+        """A report by time may cover millions of stored rows, so it is read a few hours or days at a time."""
+        reads = defaultdict[int, list[Period]](list)
+        for period in await self._store.rollup_periods(stretches):
+            reads[floor(period.start, step * _STEPS_A_READ) if step else 0].append(period)
+        rows: list[Row] = []
+        for periods in reads.values():
+            rows += await self._store.add_up_rollups(cut, periods, wanted, by, step)
+            if len(rows) > _MOST_ROWS:
+                raise TooLarge
+        return rows
 
     async def last_hour(self) -> list[dict[str, int]]:
         """The `time` and the counts of each minute, oldest first. The last is still filling."""
         await self._counting.try_to_catch_up()
         end = floor(self._clock.now(), MINUTE) + MINUTE
-        rows = await self._store.add_up_rollups(
-            TOTALS, [Stretch(MINUTE, end - HOUR, end)], {}, (), MINUTE, _MOST_READ
-        )
-        counts = {row[0]: row[1:-1] for row in rows or ()}
+        rows = await self._add_up(TOTALS, [Stretch(MINUTE, end - HOUR, end)], {}, (), MINUTE)
+        counts = {row[0]: row[1:-1] for row in rows}
         return [
             {"time": time, **dict(zip(COUNTS, counts.get(time, [0] * len(COUNTS)), strict=True))}
             for time in range(end - HOUR, end, MINUTE)

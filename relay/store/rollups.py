@@ -166,34 +166,27 @@ def forget(db: Database) -> None:
     advance(db, progress(db), Progress(counted), [], {})
 
 
+def periods_in(db: Database, stretches: Sequence[Stretch]) -> list[Period]:
+    """Those that have rows."""
+    return [Period(stretch.span, start) for stretch in stretches for start in _starts(db, stretch)]
+
+
 def add_up(
-    db: Database,
-    cut: int,
-    stretches: Sequence[Stretch],
-    wanted: Mapping[str, str],
-    by: Sequence[str],
-    step: int,
-    most_read: int,
-) -> list[Row] | None:
-    """The sums of the rows that have the `wanted` values. None if there are over `most_read` such rows.
+    db: Database, cut: int, periods: Sequence[Period], wanted: Mapping[str, str], by: Sequence[str], step: int
+) -> list[Row]:
+    """The sums of the rows that have the `wanted` values.
 
     Each has the start of its `step` of time unless that is 0, its values of `by`, its counts and its waits.
     """
     listed = ", ".join(["start", *(f"{_READ[name]} AS by_{name}" for name in by), *COUNTS, "waits"])
     matches = "".join(f" AND {_READ[name]} = ?" for name in wanted)
     selects, values = [], list[object]()
-    for stretch in stretches:
-        if starts := _starts(db, stretch):
-            condition, named = db.among("start", starts)
-            selects.append(
-                f"SELECT {listed} FROM rollups WHERE cut = ? AND span = ? AND {condition}{matches}"
-            )
-            values += [cut, stretch.span, named, *wanted.values()]
+    for span in {period.span for period in periods}:
+        condition, named = db.among("start", [period.start for period in periods if period.span == span])
+        selects.append(f"SELECT {listed} FROM rollups WHERE cut = ? AND span = ? AND {condition}{matches}")
+        values += [cut, span, named, *wanted.values()]
     if not (rows := " UNION ALL ".join(selects)):
         return []
-    # Only a report by time can have more rows to read than a few periods hold.
-    if step and db.value(f"SELECT count(*) FROM ({rows} LIMIT {most_read + 1}) AS found", values) > most_read:
-        return None
     keys = [f"start / {step} * {step}"] if step else []
     keys += [f"by_{name}" for name in by]
     sums = [*(f"sum({name})" for name in COUNTS), f"COALESCE({db.joined('waits', '')}, '')"]

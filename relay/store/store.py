@@ -115,6 +115,7 @@ class Store:
     first_rollups = _fetch(rollups.first_starts)
     sum_events = _search(rollups.sum_events)
     rollup_rows = _search(rollups.rows_of)
+    rollup_periods = _search(rollups.periods_in)
     add_up_rollups = _search(rollups.add_up)
     advance_rollups = _transaction(rollups.advance)
 

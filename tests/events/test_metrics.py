@@ -125,7 +125,8 @@ async def test_a_store_that_is_away_is_a_metric_and_no_error(queue, metrics, mon
 
 
 async def test_routes_and_sources_are_labels_only_if_the_settings_name_them(queue, metrics):
-    queue.reload(routes=[{"name": "ses", "hosts": ["ses.test"]}], sources=[{"address": "127.0.0.2"}])
+    routes = [{"name": "pool", "mx": True, "classes": ["bulk"]}, {"name": "ses", "hosts": ["ses.test"]}]
+    queue.reload(routes=routes, sources=[{"address": "127.0.0.2"}])
     queue.clock.advance(-3600)
     await queue.happen("bounced")  # From before the start.
     queue.clock.advance(3600)
@@ -136,6 +137,7 @@ async def test_routes_and_sources_are_labels_only_if_the_settings_name_them(queu
         await queue.attempt(row, replace(TAKEN, source=source))
     routed = {key[1:]: value for key, value in (await samples(metrics)).items() if "routed" in key[0]}
     assert routed["complained", "ses", "127.0.0.2"] == 0
+    assert "pool" not in {route for _, route, _ in routed}  # Its mail is by MX, so it would always read 0.
     assert {key: value for key, value in routed.items() if value} == {
         ("delivered", "ses", "127.0.0.2"): 1,
         ("delivered", "none", "default"): 2,

@@ -73,17 +73,33 @@ def test_bad_requests_name_their_field(api):
         "since=1d&until=2d",
         "by=colour",
         "tag=%00",
+        "site=gmail.com",
+        "source=192.0.2",
+        "sender_domain=app@example.com",
     ):
         reply = api.request("GET", f"/v1/report?{query}")
         assert (reply.status, reply.json["error"][:2]) == (422, query[:2]), reply.body
     assert rows(api, since="0001-01-01", until="9999-12-31", by="hour,day,day") == []
 
 
-def test_a_report_with_too_many_rows_is_refused(relay, api, monkeypatch):
-    monkeypatch.setattr("relay.reports.reading._MOST_READ", 1)
-    api.submit()
+def test_a_report_is_refused_for_its_own_rows_and_not_for_those_that_it_adds_up(relay, api, monkeypatch):
+    monkeypatch.setattr("relay.reports.reading._MOST_ROWS", 3)
+    monkeypatch.setattr("relay.reports.reading._STEPS_A_READ", 2)
+    for _ in range(3):
+        for tag in "abc":
+            api.submit(tag=tag)
+        relay.advance("1d")
+    assert [row["accepted"] for row in rows(api, by="day,user")] == [3, 3, 3]
+    assert "too large" in api.request("GET", "/v1/report?by=day,tag").json["error"]
+
+
+@pytest.mark.relay(mx=True, sources=[{"address": "127.0.5.1"}])
+def test_a_filter_matches_in_any_spelling(relay, api):
+    relay.add_mx("one.test")
+    relay.send("ana@one.test", sender="app@xn--bcher-kva.example")
     relay.settle()
-    assert "too large" in api.request("GET", "/v1/report?by=day,site").json["error"]
+    (row,) = rows(api, sender_domain="Bücher.example", site="MX:mx.One.test", source="127.0.5.1")
+    assert row["delivered"] == 1
 
 
 def test_events_stay_until_they_are_counted(start_relay, monkeypatch):

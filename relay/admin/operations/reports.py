@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Final
 
 import msgspec
@@ -12,12 +12,15 @@ from relay.admin.operations.requests import AskReport
 from relay.admin.operations.results import File, Report, ReportRow
 from relay.admin.operations.times import parse_start
 from relay.clock import Clock
+from relay.config.values import IPAddress
+from relay.core.address import parse_domain
+from relay.core.keys import NOWHERE, route_named_by
 from relay.core.suppression.csv_files import safe_cell
 from relay.core.units import format_time, parse_time
 from relay.reports.periods import DAY, HOUR
 from relay.reports.reading import Reading, Sums, TooLarge
 from relay.reports.waits import percentiles
-from relay.store.rollups import COUNTS, FIELDS, Row
+from relay.store.rollups import COUNTS, FIELDS, OTHER, Row
 
 # Amazon SES reviews an account at these rates. Gmail asks for fewer complaints than this too.
 LIMITS: Final = {"bounce_rate": 0.05, "complaint_rate": 0.001}
@@ -36,16 +39,15 @@ class ReportOperations:
         since = parsed(lambda text: _moment(text, now), request.since, "since")
         until = parsed(lambda text: _moment(text, now), request.until, "until") if request.until else now
         if since > until:
-            raise invalid("since: it is later than `until`, which is by default the present")
+            end = "`until`" if request.until else "the present"
+            raise invalid(f"since: {request.since!r} is later than {end}; give an earlier one")
         if until == now:  # The present moment is included, even at the very start of an hour.
             until += 0.001
         by = list(dict.fromkeys(request.by))
         given = msgspec.to_builtins(request)
-        wanted = {name: given[name] for name in FIELDS if name in given}
-        if name := next((name for name, value in wanted.items() if "\0" in value), None):
-            raise invalid(f"{name}: it has a NUL character")
-        if "sender_domain" in wanted:
-            wanted["sender_domain"] = wanted["sender_domain"].lower()
+        wanted = {
+            name: parsed(partial(_as_stored, name), given[name], name) for name in FIELDS if name in given
+        }
         step = min((_STEPS[name] for name in by if name in _STEPS), default=0)
         try:
             sums = await self._reading.sums(
@@ -68,6 +70,23 @@ class ReportOperations:
 
 def _moment(text: str, now: float) -> float:
     return min(max(parse_start(text, now), 0), _LAST_TIME)
+
+
+def _as_stored(field: str, text: str) -> str:
+    """A value in another spelling would match nothing, and the report would say that there was no mail."""
+    if "\0" in text:
+        raise ValueError("it has a NUL character")
+    if text in ("", OTHER):
+        return text
+    if field == "sender_domain":
+        return parse_domain(text).lower()
+    if field == "source":
+        return str(IPAddress.read(text))
+    if field == "site" and text != NOWHERE and route_named_by(text) is None:
+        if not text.lower().startswith("mx:"):
+            raise ValueError('its name starts with "mx:" or "route:"; a report by site shows the names')
+        return text.lower()
+    return text
 
 
 def _rows(sums: Sums, by: Sequence[str], limit: int) -> list[ReportRow]:
