@@ -39,8 +39,7 @@ class ReportOperations:
         since = parsed(lambda text: _moment(text, now), request.since, "since")
         until = parsed(lambda text: _moment(text, now), request.until, "until") if request.until else now
         if since > until:
-            end = "`until`" if request.until else "the present"
-            raise invalid(f"since: {request.since!r} is later than {end}; give an earlier one")
+            raise invalid("since: it is later than `until`; by default they are 30 days ago and the present")
         if until == now:  # The present moment is included, even at the very start of an hour.
             until += 0.001
         by = list(dict.fromkeys(request.by))
