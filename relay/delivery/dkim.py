@@ -36,6 +36,7 @@ _SIGNED: Final = frozenset(_OVERSIGNED).union(
     b"list-id list-help list-subscribe list-post list-owner list-archive feedback-id cfbl-address "
     b"cfbl-feedback-id list-unsubscribe list-unsubscribe-post".split()  # The last two: RFC 8058 §4.
 )
+LOOK_EVERY: Final = 0.05  # Seconds. A look at a key's file for every message would slow signed mail by 2%.
 _NAMES_A_LINE: Final = 5
 _SIGNATURE_WIDTH: Final = 72
 _FIX: Final = "make a new one with `relay dkim-key`"
@@ -218,7 +219,7 @@ class KeyFile:
         """Raises UnusableKey while the file holds no key."""
         try:
             self._watched = self._watched or Watched(
-                [self.setting.key], self._load, every=0, keep_last_good=False
+                [self.setting.key], self._load, every=LOOK_EVERY, keep_last_good=False
             )
             signer, self.fault = self._watched.current(), ""
         except ValueError as error:

@@ -13,7 +13,7 @@ from relay.config.values import MailHost, MailPatterns
 from relay.core.mime import reencoding
 from relay.core.mime.wire import has_long_line
 from relay.core.model import Content, Message, Options, Trait
-from relay.delivery.dkim import generate_key
+from relay.delivery.dkim import LOOK_EVERY, generate_key
 from relay.delivery.loading import load
 from relay.delivery.outgoing import Capabilities, Preparer
 from relay.users.directory import Directory
@@ -200,6 +200,7 @@ async def test_a_key_file_is_followed_through_loss_and_replacement(bench):
     preparer, arguments = bench.preparer(key), (TO_MANY, bench.content(), MODERN, None)
     await preparer.prepare(*arguments)
     key.key.unlink()
+    await asyncio.sleep(2 * LOOK_EVERY)
     with pytest.raises(ValueError, match="cannot read the DKIM key"):
         await preparer.prepare(*arguments)
     bench.key(kind="rsa")

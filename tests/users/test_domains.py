@@ -1,6 +1,8 @@
+import time
+
 import pytest
 
-from relay.delivery.dkim import generate_key
+from relay.delivery.dkim import LOOK_EVERY, generate_key
 from tests.admin.api import FULL
 from tests.users.parts import KEY, OTHER_KEY, Operator
 
@@ -178,6 +180,7 @@ def test_the_operators_key_signs_everything_as_well(relay, admin, tmp_path):
         relay.send(sender=sender)
         relay.settle()
     (tmp_path / "key").unlink()
+    time.sleep(2 * LOOK_EVERY)
     shop.submit()
     relay.settle()
     assert [admin.signers(mail) for mail in relay.mail] == [[shops, ours], [ours], [ours], [shops]]
@@ -258,6 +261,7 @@ def test_a_key_file_that_breaks_holds_its_mail_until_it_is_mended(relay, admin, 
     relay.reload(dkim=[key_file(admin, path := tmp_path / "key", "ours.test")])
     pem = path.read_bytes()
     path.unlink()
+    time.sleep(2 * LOOK_EVERY)
     first = relay.send(sender="app@ours.test")
     relay.until(lambda: admin.waiting(first)[0] == "key")
     path.write_bytes(pem)
