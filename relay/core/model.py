@@ -26,12 +26,14 @@ MOVES: Final[dict[State, frozenset[State]]] = {
 
 
 class Action(StrEnum):
-    """What can be asked for a recipient, by an operator or by a newer message with its replace key."""
+    """What can be asked for a recipient, by an operator, its user or a newer message with its replace key."""
 
     RETRY = "retry"
     WAKE = "wake"  # The relay's own: it is due at once, but still waits for its destination's next probe.
     HOLD = "hold"
     RELEASE = "release"
+    USER_HOLD = "user_hold"
+    USER_RELEASE = "user_release"
     CANCEL = "cancel"
     REPLACE = "replace"
 
@@ -39,17 +41,29 @@ class Action(StrEnum):
 class Effect(NamedTuple):
     applies_to: frozenset[State]
     leaves: State
+    reason: str = ""  # The row's, afterwards.
 
 
 UNFINISHED: Final = frozenset({State.QUEUED, State.HELD})
+BY_USER: Final = "user"  # The reason of a row that its own user holds.
 EFFECTS: Final = {
     Action.RETRY: Effect(frozenset({State.QUEUED}), State.QUEUED),
     Action.WAKE: Effect(frozenset({State.QUEUED}), State.QUEUED),
     Action.HOLD: Effect(frozenset({State.QUEUED}), State.HELD),
     Action.RELEASE: Effect(frozenset({State.HELD}), State.QUEUED),
-    Action.CANCEL: Effect(UNFINISHED, State.CANCELLED),
-    Action.REPLACE: Effect(UNFINISHED, State.CANCELLED),
+    Action.USER_HOLD: Effect(frozenset({State.QUEUED}), State.HELD, BY_USER),
+    Action.USER_RELEASE: Effect(frozenset({State.HELD}), State.QUEUED),
+    Action.CANCEL: Effect(UNFINISHED, State.CANCELLED, "operator"),
+    Action.REPLACE: Effect(UNFINISHED, State.CANCELLED, "replaced"),
 }
+# A user can release only its own hold, and an operator's hold takes the place of a user's.
+ENDS_USERS_HOLD: Final = (Action.USER_RELEASE, Action.HOLD)
+
+
+def applies(action: Action, state: State, reason: str) -> bool:
+    if state is State.HELD and action in ENDS_USERS_HOLD:
+        return reason == BY_USER
+    return state in EFFECTS[action].applies_to
 
 
 class Cause(StrEnum):
@@ -227,7 +241,7 @@ class Recipient(msgspec.Struct, gc=False):
     reply: str = ""
     host: str = ""  # Empty unless `reply` is about that host.
     source: str = ""
-    reason: str = ""  # Once failed.
+    reason: str = ""  # Once failed or cancelled, or while its user holds it.
     finished: float = 0.0
     version: int = 0  # How often the row had been changed when it was read.
     resent_as: int = 0  # The message that an operator made of this failed row.

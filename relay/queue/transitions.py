@@ -11,6 +11,7 @@ from relay.core.bounces import dsn
 from relay.core.bounces.provider_ids import QUOTE_MESSAGE_ID, provider_id_in
 from relay.core.ids import queue_id
 from relay.core.model import (
+    BY_USER,
     EFFECTS,
     MOVES,
     NEVER,
@@ -24,6 +25,7 @@ from relay.core.model import (
     Recipient,
     State,
     Verdict,
+    applies,
 )
 from relay.core.suppression.rules import Evidence, Listing
 from relay.core.units import format_time
@@ -158,18 +160,18 @@ class Transitions:
         """Carry out those of the actions that apply, in order. If none does, the row is untouched."""
         soonest = max(self.now, row.message.options.send_at)
         for action in actions:
-            applies_to, state = EFFECTS[action]
-            if row.state not in applies_to:
+            if not applies(action, row.state, row.reason):
                 continue
+            _, state, row.reason = EFFECTS[action]
             if state is State.CANCELLED:
-                row.reason = "replaced" if action is Action.REPLACE else "operator"
                 self._move(row, state, EventType.CANCELLED, reason=row.reason)
             elif action in (Action.RETRY, Action.WAKE):
                 row.due = min(row.due, soonest)
                 self._write_back(row)
             else:
                 row.due = NEVER if state is State.HELD else soonest
-                self._move(row, state, EventType.HELD if state is State.HELD else EventType.RELEASED)
+                event = EventType.HELD if state is State.HELD else EventType.RELEASED
+                self._move(row, state, event, reason=BY_USER if action is Action.USER_RELEASE else row.reason)
 
     @property
     def reported_on(self) -> Set[int]:

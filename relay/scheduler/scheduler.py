@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 from relay.clock import Clock
 from relay.config.settings import Settings
 from relay.core.keys import Kind, route_named_by, route_site
-from relay.core.model import EFFECTS, NEVER, Action, Cause, State
+from relay.core.model import EFFECTS, NEVER, Action, Cause, State, applies
 from relay.delivery.connector import Connector
 from relay.delivery.target import Router, routes_of
 from relay.log import log
@@ -269,8 +269,8 @@ class Scheduler:
         await self.share.take_unowned(change.marked)
         await self._sweeper.carry_out(change.marked)
         unanswered = await self.share.wait_for_owners(change.marked)
-        applies_to, leaves = EFFECTS[action]
-        applied = {row.id for row in change.marked if row.state in applies_to}
+        leaves = EFFECTS[action].leaves
+        applied = {row.id for row in change.marked if applies(action, row.state, row.reason)}
         pending = {one.recipient for one in await store.pending_actions_of(applied)}
         done = applied - pending
         if leaves is not State.QUEUED:  # An outcome may have come first.

@@ -32,7 +32,9 @@ class Marked(NamedTuple):
 
     id: int
     lane: str
-    state: State  # Or the one that earlier pending actions lead to, if this action applies to that.
+    # The row's own, or those that earlier pending actions lead to, if this action applies to them.
+    state: State
+    reason: str
 
 
 class Note(NamedTuple):

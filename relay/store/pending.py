@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Final
 
-from relay.core.model import EFFECTS, Action, Recipient, State
+from relay.core.model import EFFECTS, Action, Recipient, applies
 from relay.store import rows as stored
 from relay.store.change import Change, Marked, Pending
 from relay.store.database import Columns, Database
@@ -25,13 +25,13 @@ def write(db: Database, changes: Sequence[Change], replaced: Sequence[list[int]]
         return
     condition, listed = db.among("id", {number for own in requests for number, _ in own})
     rest = f"recipients WHERE {condition} AND finished + 0 = 0"
-    unfinished = {row.id: row for row in db.select(Marked, ["id", "lane", "state"], rest, [listed])}
+    unfinished = {row.id: row for row in db.select(Marked, Marked._fields, rest, [listed])}
     asked = [number for change in changes for number, action in change.requests if action is not Action.WAKE]
-    coming = _coming_states(db, [unfinished[number] for number in asked if number in unfinished])
+    coming = _as_they_will_be(db, [unfinished[number] for number in asked if number in unfinished])
 
     def marked(row: Marked, action: Action) -> Marked:
-        state = coming.get(row.id)
-        return row._replace(state=state) if state and state in EFFECTS[action].applies_to else row
+        later = coming.get(row.id, row)
+        return later if applies(action, later.state, later.reason) else row
 
     for change, own in zip(changes, requests, strict=True):
         change.marked = [marked(unfinished[number], action) for number, action in own if number in unfinished]
@@ -39,14 +39,14 @@ def write(db: Database, changes: Sequence[Change], replaced: Sequence[list[int]]
     db.insert("pending_actions", _COLUMNS, new)
 
 
-def _coming_states(db: Database, rows: Sequence[Marked]) -> dict[int, State]:
-    """The state in which the actions that are already pending will leave each row."""
-    states = {row.id: row.state for row in rows}
-    for earlier in of_rows(db, states) if states else ():
-        applies_to, leaves = EFFECTS[earlier.action]
-        if states[earlier.recipient] in applies_to:
-            states[earlier.recipient] = leaves
-    return states
+def _as_they_will_be(db: Database, rows: Sequence[Marked]) -> dict[int, Marked]:
+    """Each row as the actions that are already pending will leave it."""
+    coming = {row.id: row for row in rows}
+    for earlier in of_rows(db, coming) if coming else ():
+        row, effect = coming[earlier.recipient], EFFECTS[earlier.action]
+        if applies(earlier.action, row.state, row.reason):
+            coming[row.id] = row._replace(state=effect.leaves, reason=effect.reason)
+    return coming
 
 
 def read(db: Database, after: int, limit: int, owner: str) -> tuple[list[Pending], list[Recipient]]:

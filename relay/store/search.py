@@ -1,14 +1,14 @@
 """An operator's searches. They make do with the indexes that delivery needs, and else scan in order of id."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Final, NamedTuple
 
 import msgspec
 
 from relay.core.ids import MOST_RECIPIENTS, time_of
-from relay.core.model import NEVER, UNFINISHED, Action, Recipient, State
+from relay.core.model import BY_USER, NEVER, UNFINISHED, Action, Recipient, State
 from relay.store import events
 from relay.store import rows as stored
 from relay.store.conditions import Conditions
@@ -20,7 +20,6 @@ _FEW: Final = 30_000  # Sorting so many ids from an index is quicker than scanni
 _GROUPED_AT_ONCE: Final = 50_000
 _FOR_A_PERSON: Final = ("paused", "absent", "route", "user", "domain", "key")  # No retry ends these waits.
 _RECENT_EVENTS: Final = 100_000
-_AWAITING: Final = "IN (SELECT recipient FROM pending_actions WHERE action = ?)"
 _GROUP_COLUMNS: Final = {
     "reply": "replace(r.reply,r.address,'...')",
     "cause": "r.cause",
@@ -67,7 +66,8 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
     finished_after: float | None = None
     without_body: bool = False
     not_resent: bool = False
-    or_awaiting: Action | None = None  # Unfinished rows with this action pending count as in `states`.
+    not_held_by_operator: bool = False
+    or_awaiting: tuple[Action, ...] = ()  # Unfinished rows with one of these pending count as in `states`.
 
 
 class _Plan(NamedTuple):
@@ -101,18 +101,23 @@ def _with_implied_domain(db: Database, search: Search) -> Search:
     return msgspec.structs.replace(search, domain=domain.lower())
 
 
+def _literals(members: Iterable[State | Action]) -> str:
+    return ", ".join(repr(member.value) for member in sorted(members))
+
+
 def _on_recipients(db: Database, search: Search) -> Conditions:
-    conditions = Conditions(db)
+    conditions, or_awaiting = Conditions(db), ""
+    if search.or_awaiting:
+        pending = f"SELECT recipient FROM pending_actions WHERE action IN ({_literals(search.or_awaiting)})"
+        or_awaiting = f" OR r.finished + 0 = 0 AND r.id IN ({pending})"
     if search.states == {State.FAILED}:
         conditions.add("r.state = 'failed'")  # In the words of its index.
     elif search.states == UNFINISHED:
         conditions.add("r.finished + 0 = 0")  # The "+ 0" keeps the planner from an index in another order.
     elif search.states != set(State):
-        in_states = f"r.state IN ({', '.join(repr(state.value) for state in sorted(search.states))})"
-        if action := search.or_awaiting:
-            conditions.add(f"({in_states} OR r.finished + 0 = 0 AND r.id {_AWAITING})", action.value)
-        else:
-            conditions.add(in_states)
+        conditions.add(f"(r.state IN ({_literals(search.states)}){or_awaiting})")
+    if search.not_held_by_operator:
+        conditions.add(f"(r.state <> 'held' OR r.reason = ?{or_awaiting})", BY_USER)
     conditions.in_domain("r.lane", search.domain)
     names = Conditions(db)
     names.like("r.address", search.recipient)
@@ -305,6 +310,7 @@ def event_before_last(
     if how_many and message is not None:
         where.add("message = ?", message)
     if how_many and user is not None:
-        where.add("EXISTS (SELECT 1 FROM messages m WHERE m.id = events.message AND m.username = ?)", user)
+        of_message = "EXISTS (SELECT 1 FROM messages m WHERE m.id = events.message AND m.username = ?)"
+        where.add(f"({of_message} OR message = 0 AND {db.json_text('detail', 'user')} = ?)", user, user)
     sql = f"SELECT id FROM events WHERE {where} ORDER BY id DESC LIMIT 1 OFFSET ?"
     return db.value(sql, [*where.values, how_many]) or 0

@@ -11,7 +11,7 @@ from relay.core.units import format_time
 from tests.admin.api import FULL
 from tests.feedback.posting import PUBLIC
 from tests.feedback.test_unsubscribe import click, path_in
-from tests.users.parts import recipients
+from tests.users.parts import Operator, recipients
 
 
 def test_only_these_operations_are_open_to_users(relay, admin):
@@ -49,6 +49,28 @@ def test_anothers_mail_is_not_listed_counted_named_or_changed(relay, admin):
     assert a.request("POST", "/v1/queue/cancel", {}).status == 422
     assert a.post("/v1/queue/cancel", all=True, user="b")["matched"] == 1
     assert admin.listed() == ["of.b@example.net"]
+
+
+def test_a_user_releases_only_what_it_alone_holds(start_relay, engine):
+    admin = Operator(relay := start_relay(**engine))
+    a = admin.free_user("a")
+    admin.post("/v1/destinations/pause", destination="example.net")
+    own, operators, both, freed = (a.submit(address) for address in recipients(4).split())
+    assert admin.post("/v1/queue/hold", queue_id=operators)["changed"] == 1
+    assert a.post("/v1/queue/hold", all=True)["changed"] == 3
+    assert "Held by its user" in admin.waiting(own)[1]
+    assert [admin.post("/v1/queue/hold", queue_id=both)["changed"] for _ in range(2)] == [1, 0]
+    assert admin.post("/v1/queue/release", queue_id=freed)["changed"] == 1
+    assert [admin.get("/v1/status")[state] for state in ("queued", "held")] == [1, 3]
+    relay.restart()
+    admin.post("/v1/destinations/resume", destination="example.net")
+    assert "an operator holds it" in a.post("/v1/queue/release", queue_id=both)["skipped"][0]["why"]
+    done = a.post("/v1/queue/release", all=True)
+    assert (done["matched"], done["changed"]) == (1, 1)
+    relay.settle()
+    assert sorted(relay.sink.delivered) == ["u0@example.net", "u3@example.net"]
+    assert [event.reason for event in relay.events("released")] == ["", "user"]
+    assert admin.post("/v1/queue/release", all=True)["changed"] == 2
 
 
 def test_a_reply_to_anothers_mail_is_never_quoted(relay, admin):
@@ -130,3 +152,13 @@ def test_a_removed_users_unsubscribes_are_not_told_to_a_later_one_of_its_name(re
     told = new.get("/v1/events", type="unsubscribed")["events"]
     assert [event["recipient"] for event in told] == ["own@example.net"]
     assert relay.events("unsubscribed", user="a(removed)")[-1].recipient == "late@example.net"
+
+
+def test_a_users_last_events_count_those_without_a_message(start_relay, engine):
+    admin = Operator(start_relay(**engine))
+    a, _ = admin.free_user("a"), admin.free_user("b")
+    a.submit()
+    admin.relay.settle()
+    for path in ("a/suspend", "a/resume", "b/suspend"):
+        admin.post(f"/v1/users/{path}")
+    assert [event["type"] for event in a.get("/v1/events", last=1)["events"]] == ["user_resumed"]

@@ -9,7 +9,7 @@ from relay.admin.operations.times import Present, roughly
 from relay.core.blocks import Block
 from relay.core.bounces.explain import explain
 from relay.core.ids import queue_id
-from relay.core.model import NEVER, Cause, Recipient, Stage, State
+from relay.core.model import BY_USER, NEVER, Cause, Recipient, Stage, State
 from relay.core.suppression.rules import why_suppressed
 from relay.scheduler.overview import SlowConnection
 from relay.scheduler.waits import Wait, Why
@@ -98,7 +98,8 @@ def _waiting(row: Recipient, outlook: Outlook, present: Present) -> str:
         when = f"at {at(due)}" if now < due < NEVER else "when its turn comes"
         return f"{why_suppressed(outlook.stop)}. Unless that entry is removed, it fails unsent {when}."
     if row.state is State.HELD:
-        return f"Held by an operator. It is not tried until it is released; the relay {gives_up}."
+        by = "its user" if row.reason == BY_USER else "an operator"
+        return f"Held by {by}. It is not tried until it is released; the relay {gives_up}."
     wait, slow = standing.wait, standing.slow
     if standing.sending:
         return (

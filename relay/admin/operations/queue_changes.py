@@ -43,7 +43,20 @@ _OUTLAST_A_RETRY: Final = {
     "suppressed": "the address is suppressed",
 }
 # An action also applies to mail that an earlier, pending action is about to bring into its state.
-_FOLLOWS: Final = {"retry": model.Action.RELEASE, "hold": model.Action.RELEASE, "release": model.Action.HOLD}
+_RELEASES: Final = (model.Action.RELEASE, model.Action.USER_RELEASE)
+_FOLLOWS: Final = {
+    model.Action.RETRY: _RELEASES,
+    model.Action.WAKE: _RELEASES,
+    model.Action.HOLD: _RELEASES,
+    model.Action.USER_HOLD: _RELEASES,
+    model.Action.RELEASE: (model.Action.HOLD, model.Action.USER_HOLD),
+    model.Action.USER_RELEASE: (model.Action.USER_HOLD,),
+}
+_FOR_A_USER: Final = {
+    "retry": model.Action.WAKE,  # A back-off protects everyone's mail, so only an operator cuts it short.
+    "hold": model.Action.USER_HOLD,
+    "release": model.Action.USER_RELEASE,
+}
 
 
 class QueueChanges:
@@ -62,10 +75,11 @@ class QueueChanges:
     async def change(self, action: Action, request: ChangeQueue, caller: Caller = ADMIN) -> Changed:
         if filters.is_empty(replace(request, user=None) if caller.user else request) and not request.all:
             raise invalid(f"give a queue id or a filter; to {action} everything, say `all`")
-        store, wanted = self._store, await self._search(action, request)
+        store, asked = self._store, _asked_of_rows(action, caller)
+        wanted = await self._search(action, asked, request)
         done = Changed()
         if wanted.messages and not request.cursor:
-            done.skipped = await self._left_alone(action, wanted)
+            done.skipped = await self._left_alone(action, asked, wanted)
         if request.dry_run:
             done.matched, done.cursor = await store.count(wanted), filters.cursor_of(wanted)
             if request.breakdown:
@@ -74,7 +88,12 @@ class QueueChanges:
         at_once = min(request.limit or _FOUND_AT_ONCE, _FOUND_AT_ONCE)
         while ids := await store.find_ids(wanted, at_once):
             done.matched += len(ids)
-            await self._apply(action, ids, wanted, done, by_user=bool(caller.user))
+            if asked:
+                await self._apply(asked, ids, done)
+            else:
+                await self._resends.resend(
+                    ids, done, again=not wanted.not_resent, up_to=wanted.up_to, by_user=bool(caller.user)
+                )
             wanted = replace(wanted, after=ids[-1])
             if len(ids) < at_once:
                 break
@@ -84,17 +103,24 @@ class QueueChanges:
         log.info(f"operator.{action}", matched=done.matched, changed=done.changed)
         return done
 
-    async def _search(self, action: Action, request: ChangeQueue) -> search.Search:
+    async def _search(
+        self, action: Action, asked: model.Action | None, request: ChangeQueue
+    ) -> search.Search:
         states = _applies_to(action).intersection(request.state or State)
         if not states:
             raise invalid(f"state: {_only_for(action)}")
+        if asked is model.Action.HOLD and State.HELD in (request.state or State):
+            states |= {State.HELD}  # The search leaves only what its user holds.
         wanted = await filters.search_for(request, states, self._scheduler.overview, self._clock.now())
         # Mail that comes while the job runs is not what was meant, and resent mail would come round again.
         wanted = replace(wanted, up_to=min(wanted.up_to, await self._store.highest_id()))
-        wanted = replace(wanted, or_awaiting=_FOLLOWS.get(action))
-        if (
-            action == "resend" and not wanted.messages
-        ):  # A row is resent again only if it is asked for by name.
+        if asked:
+            wanted = replace(
+                wanted,
+                or_awaiting=_FOLLOWS.get(asked, ()),
+                not_held_by_operator=asked in model.ENDS_USERS_HOLD,
+            )
+        elif not wanted.messages:  # A row is resent again only if it is asked for by name.
             wanted = replace(wanted, not_resent=True)
         return filters.resumed(wanted, request.cursor)
 
@@ -109,37 +135,30 @@ class QueueChanges:
                 found.resent_before = matched - await self._store.count(replace(wanted, not_resent=True))
         return found
 
-    async def _left_alone(self, action: Action, wanted: search.Search) -> list[Skipped]:
+    async def _left_alone(
+        self, action: Action, asked: model.Action | None, wanted: search.Search
+    ) -> list[Skipped]:
         """For each message that was named and that the action cannot touch: why not."""
         skipped = []
         for number in wanted.messages:
             rows = await self._store.rows_of_message(number)
             if not rows or wanted.user not in (None, rows[0].message.user):
                 raise unknown_message(queue_id(number))
-            if any(row.state in _applies_to(action) for row in rows):
+            if any(
+                model.applies(asked, row.state, row.reason) if asked else row.state is State.FAILED
+                for row in rows
+            ):
                 continue
             pending = await self._store.pending_actions_of([row.id for row in rows if not row.finished])
-            if not any(one.action is wanted.or_awaiting for one in pending):
+            if not any(one.action in wanted.or_awaiting for one in pending):
                 skipped += [
-                    Skipped(
-                        queue_id(number), row.address, f"its state is {row.state}, and {_only_for(action)}"
-                    )
-                    for row in rows
+                    Skipped(queue_id(number), row.address, _why_not(action, row.state)) for row in rows
                 ]
         return skipped
 
-    async def _apply(
-        self, action: Action, ids: Sequence[int], wanted: search.Search, done: Changed, *, by_user: bool
-    ) -> None:
-        if action == "resend":
-            await self._resends.resend(
-                ids, done, again=not wanted.not_resent, up_to=wanted.up_to, by_user=by_user
-            )
-            return
-        if action in ("retry", "release"):
+    async def _apply(self, asked: model.Action, ids: Sequence[int], done: Changed) -> None:
+        if model.EFFECTS[asked].leaves is State.QUEUED:
             done.note_still_waiting(await self._still_waiting(ids))
-        # A destination's back-off protects everyone's mail, so only an operator's retry cuts it short.
-        asked = model.Action.WAKE if by_user and action == "retry" else model.Action(action)
         for start in range(0, len(ids), _CHANGED_AT_ONCE):
             acted = await self._scheduler.act(asked, ids[start : start + _CHANGED_AT_ONCE])
             done.changed += acted.changed
@@ -156,6 +175,19 @@ class QueueChanges:
                 if why in _OUTLAST_A_RETRY and not row.finished:
                     counts[why] += 1
         return [StillWaiting(why, _OUTLAST_A_RETRY[why], count) for why, count in counts.items()]
+
+
+def _asked_of_rows(action: Action, caller: Caller) -> model.Action | None:
+    """None for a resend, which makes new rows instead."""
+    if caller.user and action in _FOR_A_USER:
+        return _FOR_A_USER[action]
+    return None if action == "resend" else model.Action(action)
+
+
+def _why_not(action: Action, state: State) -> str:
+    if action == "release" and state is State.HELD:
+        return "an operator holds it, and only an operator can release it"
+    return f"its state is {state}, and {_only_for(action)}"
 
 
 def _applies_to(action: Action) -> frozenset[State]:
