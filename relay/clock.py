@@ -5,7 +5,6 @@ import heapq
 import itertools
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Final
 
 from relay.core.model import NEVER
@@ -94,7 +93,7 @@ class Alarm:
         self._clock, self._callback = clock, callback
         self._wanted = NEVER
         # Latest first. The clock cannot cancel a time that was overtaken, so it is used again if it can be.
-        self._on_clock: list[float] = []
+        self._on_clock: tuple[float, ...] = ()
 
     def set_by(self, when: float) -> None:
         if when < self._wanted:
@@ -103,11 +102,12 @@ class Alarm:
 
     def _arm(self) -> None:
         if self._wanted < (self._on_clock[-1] if self._on_clock else NEVER):
-            self._on_clock.append(self._wanted)
-            self._clock.call_at(self._wanted, partial(self._ring, self._wanted))
+            self._on_clock += (self._wanted,)
+            self._clock.call_at(self._wanted, self)
 
-    def _ring(self, when: float) -> None:
-        self._on_clock.remove(when)
+    def __call__(self) -> None:
+        """For the clock, which comes to the earliest of its times first."""
+        when, self._on_clock = self._on_clock[-1], self._on_clock[:-1]
         if when < self._wanted:
             self._arm()
         else:

@@ -40,6 +40,7 @@ def run(
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     log.configure(settings.log.format, settings.log.level)
     log.adopt_libraries()
+    gc.set_threshold(20_000, 20, 100)  # Neither loading a queue nor mail leaves many cycles.
     try:
         uvloop.run(_serve(lambda: make(settings), load, ready_path, on_ready))
     finally:
@@ -111,9 +112,7 @@ async def _reload(relay: Relay, load: Callable[[], Settings]) -> None:
 
 
 def _tune_memory() -> None:
-    # What exists now lives as long as we do, and mail leaves few cycles, so the collector can rest.
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 100)
+    gc.freeze()  # What exists now lives long, so the collector need not look at it again.
     # glibc keeps free heap up to twice the largest block yet freed (mallopt(3), M_MMAP_THRESHOLD), so we
     # free a large one. Otherwise it returns a large message's buffers to the kernel after each write and
     # faults them in again, which costs about a fifth more CPU for a 5 MB message.

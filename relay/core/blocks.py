@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 import msgspec
 
 from relay.core import retry
-from relay.core.keys import Key, Traits
+from relay.core.keys import Key, Kind, Traits
 from relay.core.model import NEVER, Cause, Outcome, Scope, Stage
 from relay.core.throttle import Throttle
 from relay.core.tries import Novelty, Tries
@@ -40,8 +40,11 @@ class Stock(NamedTuple):
     novelty: Novelty | None = None  # How the lane is unlike the mail that was refused.
 
 
-class Block(msgspec.Struct, omit_defaults=True):
-    """With a throttle, it paces the mail. Without one, it lets a single probe go at each back-off step."""
+class Block(msgspec.Struct, omit_defaults=True, gc=False):
+    """With a throttle, it paces the mail. Without one, it lets a single probe go at each back-off step.
+
+    There may be very many outages, which use few of these fields. So no default takes memory of its own.
+    """
 
     key: Key
     last: Outcome  # The latest refusal. Any sender may be shown it, so it names no address.
@@ -60,8 +63,8 @@ class Block(msgspec.Struct, omit_defaults=True):
     # would explain it as well, and mail flows freely as soon as any is taken.
     proved: bool = False
     # The first few that were refused. Two senders with a limit each must not slow a third.
-    senders: set[Traits] = set()
-    domains: set[Traits] = set()
+    senders: frozenset[Traits] = frozenset()
+    domains: frozenset[Traits] = frozenset()
 
     # Greylisting refuses every new mailbox, and takes it later.
     new_refused_since: float = 0.0  # Zero once a new mailbox has been taken.
@@ -80,16 +83,22 @@ class Block(msgspec.Struct, omit_defaults=True):
     in_flight: int = 0
     first_refusal: int = 0  # The number, among the site's, of the refusal that closed it.
     taken_since: int = 0  # Since it was last closed.
-    mailboxes: set[str] = set()  # Refused since the last success, up to SEVERAL.
-    tries: Tries = msgspec.field(default_factory=Tries)
+    mailboxes: frozenset[str] = frozenset()  # Refused since the last success, up to SEVERAL.
+    _tries: Tries | None = None
     latest_probe: int = 0  # The last message that probed ahead of its turn.
-    jumped: set[Pick] = set()  # The kinds whose last probe was such a message.
+    jumped: frozenset[Pick] = frozenset()  # The kinds whose last probe was such a message.
 
     def stored(self) -> str:
         kept = msgspec.structs.replace(
-            self, in_flight=0, first_refusal=0, mailboxes=set(), tries=Tries(), latest_probe=0, jumped=set()
-        )
+            self, in_flight=0, first_refusal=0, mailboxes=frozenset(), _tries=None, latest_probe=0,
+            jumped=frozenset(),
+        )  # fmt: skip
         return msgspec.json.encode(kept).decode()
+
+    @property
+    def tries(self) -> Tries:
+        self._tries = self._tries or Tries()
+        return self._tries
 
     @property
     def blamed_sender(self) -> str | None:
@@ -139,15 +148,17 @@ class Block(msgspec.Struct, omit_defaults=True):
         )
 
     def note_parties(self, traits: Traits) -> None:
-        for refused, party in self._parties(traits):
-            if len(refused) <= _FEW_PARTIES:
-                refused.add(party)
+        self.senders, self.domains = (
+            refused | {party} if len(refused) <= _FEW_PARTIES else refused
+            for refused, party in self._parties(traits)
+        )
 
-    def _parties(self, traits: Traits) -> list[tuple[set[Traits], Traits]]:
+    def _parties(self, traits: Traits) -> list[tuple[frozenset[Traits], Traits]]:
         return [(self.senders, traits._replace(domain=None)), (self.domains, Traits(traits.domain))]
 
     def novelty(self, traits: Traits) -> Novelty | None:
-        return self.tries.novelty(traits) if self.may_be_mails_fault else None
+        may_differ = self.key.kind is Kind.REFUSALS and self.may_be_mails_fault
+        return self.tries.novelty(traits) if may_differ else None
 
     def probe_at(self, now: float, *, urgent: bool) -> float:
         """When the pace or the back-off next lets a transaction start."""
@@ -217,7 +228,7 @@ class Block(msgspec.Struct, omit_defaults=True):
         if not self.mailboxes and not self.closed:
             self.since = now
         if len(self.mailboxes) < SEVERAL:
-            self.mailboxes.add(mailbox)
+            self.mailboxes |= {mailbox}
         self.closed |= len(self.mailboxes) >= SEVERAL
         self.tries.refused(traits)
         self.note_parties(traits)
@@ -240,7 +251,7 @@ class Block(msgspec.Struct, omit_defaults=True):
         self.closed = self.isolated = self.repeat_is_next = False
         self.repeat_test_at, self.taken_at = 0.0, began
         self.tries.taken(traits)
-        self.mailboxes.clear()
+        self.mailboxes = frozenset()
         return greylists
 
     def may_be_greylisting(self, now: float) -> bool:

@@ -107,13 +107,13 @@ class Dialer:
         started = list(self._trying)
         for task in [task for task in started if task.done()]:
             candidate = self._trying.pop(task)
-            try:
-                connection = task.result()
-            except Unusable as unusable:
+            # Raising it here would tie this frame, the task and the exception into a cycle of garbage.
+            if isinstance(unusable := task.exception(), Unusable):
                 self._failures.append(unusable.outcome)
                 if unusable.outcome.scope is Scope.HOSTS:
                     self._connector.note_ill(candidate.host, candidate.place)
                 continue
+            connection = task.result()
             if unfit := connection.cannot_take(*self._requirements):
                 self._failures.append(unfit)
                 connection.leave()

@@ -62,6 +62,7 @@ class Backlog:
         if lane is None:
             lane = self.lanes[name] = Lane(name)
             lane.priority = self._priority_of(lane.key.mail_class)
+            lane.newest_mail = self._clock.now()
         return lane
 
     def count(self, lane: Lane, more: int) -> None:
@@ -81,6 +82,7 @@ class Backlog:
     def note_due(self, lane: Lane, due: float) -> None:
         """The disk has a row of this lane that is due then."""
         lane.disk_due, lane.searched = min(lane.disk_due, due), False
+        lane.newest_mail = max(lane.newest_mail, due)
         self._agenda.mark(lane)
 
     def drop_if_empty(self, lane: Lane) -> None:
@@ -93,7 +95,7 @@ class Backlog:
         self.spill(lane)
         lane.waiting.clear()
         self.count(lane, -lane.count)
-        lane.disk_due = NEVER
+        lane.disk_due, lane.alarm = NEVER, None  # The alarm refers back to the lane.
         if not lane.busy and self.lanes.get(lane.name) is lane:
             del self.lanes[lane.name]
         self._forget_if_zero(lane.key.domain, lane.site_name)
@@ -166,6 +168,7 @@ class Backlog:
             if behind or self.crowded or arrival.message.options.send_at > now:
                 self.note_due(lane, rows[0].due)
             else:
+                lane.newest_mail = max(lane.newest_mail, now)
                 self.add(lane, Batch(rows, arrival.content if self._bytes < _MOST_BYTES else None))
                 self._agenda.mark(lane)
 

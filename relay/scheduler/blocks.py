@@ -7,7 +7,7 @@ import msgspec
 
 from relay.core.blame import Blame
 from relay.core.blocks import Block
-from relay.core.keys import Key, Kind, LaneKey
+from relay.core.keys import ANY_MAIL, Key, Kind, LaneKey
 from relay.core.model import Cause
 from relay.scheduler.placement import Placement
 
@@ -68,4 +68,5 @@ class Blocks:
             if block.key.kind is Kind.REFUSALS:
                 self.blame_at(_site_of(block.key)).add(block)
             else:
+                block.key = block.key._replace(traits=ANY_MAIL)  # Each has been given a copy of it.
                 self.outages[block.key] = block

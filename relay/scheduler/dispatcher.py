@@ -30,7 +30,7 @@ from relay.scheduler.waitlist import Waitlist
 from relay.scheduler.waits import Wait, Why
 
 _STALEST: Final = 300.0  # How long past its expiry a DNS answer serves a lane that had to wait its turn.
-_CROWD_A_TURN: Final = 500
+_CROWD_A_TURN: Final = 50  # Other mail needs about ten turns of the event loop.
 # A lane that waits for a pace keeps the start of its window, if few others wait for the same.
 _BATCHES_KEPT: Final = 100
 _SHORT_LINE: Final = 16

@@ -43,8 +43,8 @@ class Batch:
 class Lane:
     __slots__ = (
         "alarm", "busy", "choices", "count", "delivered_at", "disk_due", "is_dirty", "key", "loading",
-        "name", "outages", "placement", "priority", "routed_until", "searched", "site_name", "state",
-        "waiting", "waits", "window",
+        "name", "newest_mail", "outages", "placement", "priority", "routed_until", "searched", "site_name",
+        "state", "waiting", "waits", "window",
     )  # fmt: skip
 
     def __init__(self, name: str) -> None:
@@ -57,6 +57,7 @@ class Lane:
         self.count = 0  # Unfinished rows, wherever they are.
         self.site_name = ""  # What they are counted under.
         self.disk_due = NEVER  # No row that is on disk only is due before this.
+        self.newest_mail = 0.0  # When its newest mail may first be sent, as far as this process knows.
         self.loading = False
         self.searched = False  # The disk has no due row for a mailbox that the site has not refused.
         self.window: list[Batch] = []

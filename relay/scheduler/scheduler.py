@@ -41,6 +41,7 @@ from relay.store.store import Store
 from relay.users.users import Users
 
 _AT_ONCE: Final = 500
+_LINED_UP_A_SECOND: Final = 2000
 _WAIT_FOR_REPLACEMENT: Final = 1.0
 _REROUTE_AFTER: Final = 900.0
 
@@ -123,17 +124,32 @@ class Scheduler:
             lane = self.backlog.lane(name)
             self.backlog.count(lane, count)
             lane.disk_due = due
-        self.holds.blocks.restore(await store.notes_of_kind("block", now))
+        after = ""
+        while notes := await store.notes_after("block", now, after, _AT_ONCE):  # There may be very many.
+            self.holds.blocks.restore(notes)
+            after = max(notes)
         self.holds.limits.restore(await store.notes_of_kind("quota", now))
         self.holds.warm_ups.restore(await store.notes_of_kind("warm_up", now))
-        # Looking up every dead domain, only to find it down, would be a storm of its own.
-        for key, outage in self.holds.blocks.outages.items():
-            is_only_way = (
-                key.kind is Kind.HOSTS and not key.source and route_named_by(key.destination) is None
-            )
-            met = self.backlog.lanes.get(outage.lane) if is_only_way else None
-            if met and len(routes_of(self._settings(), met.key)) <= 1:
-                met.outages = (key,)
+        self._resume_outages(now)
+
+    def _resume_outages(self, now: float) -> None:
+        """Looking up and probing every dead domain at the start would be a storm of its own."""
+        settings, outages = self._settings(), self.holds.blocks.outages
+        # A lane whose probe is due does not stand in line for it. By this time, all are in their lines.
+        lined_up_at = now + len(outages) // _LINED_UP_A_SECOND
+        for key, outage in outages.items():
+            met = self.backlog.lanes.get(outage.lane)
+            if met is None or route_named_by(key.destination) is not None:
+                continue
+            outage.lane = met.name  # Equal words, which are now kept once.
+            if not met.is_urgent:
+                outage.next_probe = max(outage.next_probe, lined_up_at)
+            if key.kind is Kind.HOSTS and len(routes_of(settings, met.key)) <= 1:
+                met.outages += (key,)
+        addresses = {str(source.address) for source in settings.sources} or {""}
+        for lane in self.backlog.lanes.values():
+            if lane.outages and {key.source for key in lane.outages} != addresses:  # A way may be open.
+                lane.outages = ()
 
     def start(self) -> None:
         self._sweeper.expires = True

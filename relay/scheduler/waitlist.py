@@ -4,31 +4,34 @@ All the lanes of a line get the same answer from `why_waiting`, so only the firs
 comes. If it may go, the next is asked once it has sent. A long line therefore costs no more than a short one.
 """
 
-import heapq
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from functools import partial
 from typing import Final
 
 from relay.clock import Alarm, Clock
-from relay.core.keys import Key, Kind, LaneKey, route_named_by
-from relay.core.rates import Spacing
+from relay.core.keys import Key, Kind, LaneKey
 from relay.scheduler.agenda import Agenda
 from relay.scheduler.lane import Lane
+from relay.scheduler.probes import Probes
 from relay.scheduler.rotation import Rotation
 from relay.scheduler.waits import Wait
 
-_PROBE_GAP: Final = 1 / 50  # However many destinations are down, probing them takes little from other mail.
 _OUTAGES: Final = (Kind.DOMAIN, Kind.HOSTS)
 _ACROSS_SITES: Final = (Kind.LIMIT, Kind.DOMAIN_CAP, Kind.DOMAIN)
 
 
 class _Line(Rotation):
-    __slots__ = ("alarm", "key")
+    __slots__ = ("_on_time", "alarm", "group", "key", "newest_mail")
 
-    def __init__(self, key: Key, clock: Clock, on_time: Callable[["_Line"], None]) -> None:
+    def __init__(self, key: Key, group: Hashable, clock: Clock, on_time: Callable[["_Line"], None]) -> None:
         super().__init__()
-        self.key, self.alarm = key, Alarm(clock, partial(on_time, self))
+        self.key, self.group, self._on_time = key, group, on_time
+        self.alarm = Alarm(clock, self._ring)
+        self.newest_mail = 0.0  # The latest of its lanes'.
+
+    def _ring(self) -> None:
+        if self:
+            self._on_time(self)
 
 
 def _group(lane: Lane, wait: Wait) -> Hashable:
@@ -38,18 +41,16 @@ def _group(lane: Lane, wait: Wait) -> Hashable:
 class Waitlist:
     def __init__(self, clock: Clock, agenda: Agenda) -> None:
         self._clock, self._agenda = clock, agenda
-        self._lines: dict[Key, dict[Hashable, _Line]] = {}
+        self._lines: dict[Key, tuple[_Line, ...]] = {}  # A key has few, and there may be very many keys.
         self._left: dict[Lane, list[_Line]] = {}  # The lines that wait for this lane to have its turn.
-        # Lines whose outage is due a probe: routes first, then by priority.
-        self._probes: list[tuple[bool, int, int, _Line]] = []
-        self._order = itertools.count()
-        self._spacing = Spacing()
+        self._probes = Probes(clock, agenda)
+        self._on_time = self._time_is_up  # Bound once, so that all lines share one object.
 
     def __contains__(self, key: Key) -> bool:
         return key in self._lines
 
     def lanes_behind(self, key: Key) -> Iterator[Lane]:
-        return itertools.chain.from_iterable(self._lines.get(key, {}).values())
+        return itertools.chain.from_iterable(self._lines.get(key, ()))
 
     def release_senders(self, is_hindered: Callable[[LaneKey], object]) -> None:
         """Users or keys have changed. One lane answers for all that wait for the same sender."""
@@ -62,7 +63,7 @@ class Waitlist:
         return [
             key
             for key, lines in self._lines.items()
-            if key.kind is Kind.HOSTS and any(line.size > 1 for line in lines.values())
+            if key.kind is Kind.HOSTS and any(line.size > 1 for line in lines)
         ]
 
     def length_of(self, lane: Lane) -> int:
@@ -74,14 +75,15 @@ class Waitlist:
     def join(self, lane: Lane, waits: tuple[Wait, ...]) -> None:
         """A lane that is in these lines already keeps its place."""
         for wait in () if lane.waits else waits:
-            lines = self._lines.setdefault(wait.key, {})
-            if (group := _group(lane, wait)) not in lines:
-                lines[group] = _Line(wait.key, self._clock, self._time_is_up)
-            lines[group].add(lane)
+            lines, group = self._lines.get(wait.key, ()), _group(lane, wait)
+            if all(line.group != group for line in lines):
+                self._lines[wait.key] = (*lines, _Line(wait.key, group, self._clock, self._on_time))
+            self._line_of(lane, wait).add(lane)
         lane.waits = waits
         for wait in waits:
             line = self._line_of(lane, wait)
             line.alarm.set_by(wait.until)
+            line.newest_mail = max(line.newest_mail, lane.newest_mail)
             # Nothing has changed for a line that the lane is back in. Calling its next would never end.
             if line in (left := self._left.get(lane, [])):
                 left.remove(line)
@@ -94,7 +96,8 @@ class Waitlist:
             if not line.remove(lane):
                 self._left.setdefault(lane, []).append(line)
                 continue
-            del self._lines[wait.key][_group(lane, wait)]
+            del line.alarm  # The two refer to each other, and leaving that to the garbage collector is slow.
+            self._lines[wait.key] = tuple(filter(None, self._lines[wait.key]))
             if not self._lines[wait.key]:
                 del self._lines[wait.key]
         lane.waits = ()
@@ -110,38 +113,26 @@ class Waitlist:
 
     def wake(self, key: Key) -> None:
         """What holds these lanes back has changed."""
-        for line in self._lines.get(key, {}).values():
+        for line in self._lines.get(key, ()):
             self._call_first(line)
 
     def release(self, key: Key) -> None:
         """What held these lanes back is gone."""
         if key in self._lines:
             self._agenda.mark_all(self.lanes_behind(key))
+        if key.kind in _OUTAGES:
+            self._probes.outage_ended()
 
     def _line_of(self, lane: Lane, wait: Wait) -> _Line:
-        return self._lines[wait.key][_group(lane, wait)]
+        group = _group(lane, wait)
+        return next(line for line in self._lines[wait.key] if line.group == group)
 
     def _call_first(self, line: _Line) -> None:
         if line:
             self._agenda.mark(line.first())
 
     def _time_is_up(self, line: _Line) -> None:
-        if not line:
-            return
-        if line.key.kind not in _OUTAGES:
+        if line.key.kind in _OUTAGES:
+            self._probes.add(line, line.key, line.newest_mail)
+        else:
             self._call_first(line)
-            return
-        by_mx = route_named_by(line.key.destination) is None
-        heapq.heappush(self._probes, (by_mx, -line.first().priority, next(self._order), line))
-        if len(self._probes) == 1:  # Lines whose alarms ring together are all in the heap by then.
-            self._clock.call_at(self._spacing.free_at(_PROBE_GAP, self._clock.now()), self._start_probe)
-
-    def _start_probe(self) -> None:
-        now = self._clock.now()
-        while self._probes:
-            if line := heapq.heappop(self._probes)[-1]:
-                self._spacing.use(_PROBE_GAP, now)
-                self._call_first(line)
-                break
-        if self._probes:
-            self._clock.call_at(self._spacing.free_at(_PROBE_GAP, now), self._start_probe)

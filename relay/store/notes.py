@@ -33,6 +33,12 @@ def read_all(db: Database, kind: str, now: float) -> dict[str, str]:
     )
 
 
+def read_after(db: Database, kind: str, now: float, after: str, limit: int) -> dict[str, str]:
+    """Those with the next so many names."""
+    rest = "notes WHERE kind = ? AND name > ? AND expires > ? ORDER BY name LIMIT ?"
+    return dict(db.select(tuple[str, str], ["name", "value"], rest, [kind, after, now, limit]))
+
+
 def read_some(db: Database, kind: str, names: Iterable[str]) -> dict[str, str]:
     condition, listed = db.among("name", names)
     return dict(

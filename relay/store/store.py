@@ -133,6 +133,7 @@ class Store:
     note = _fetch(notes.read)
     notes_named = _fetch(notes.read_some)
     notes_of_kind = _search(notes.read_all)
+    notes_after = _search(notes.read_after)
     few_notes_of_kind = _fetch(notes.read_all)
     notes_about = _fetch(notes.read_about)
     notes_page = _search(notes.page)
