@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from relay.store import bodies
 from relay.store.database import StoreError
-from relay.store.files import sync_paths
-from relay.store.folder import DataFolder
+from relay.store.folder import DataFolder, sync_paths
 from relay.store.sqlite import Sqlite
 
 

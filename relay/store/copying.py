@@ -9,8 +9,7 @@ from relay.config.values import Secret
 from relay.store import bodies, leases, parts, schema
 from relay.store.change import StoredRecord
 from relay.store.database import Columns, Database, StoreError
-from relay.store.files import sync_paths
-from relay.store.folder import DataFolder
+from relay.store.folder import DataFolder, sync_paths
 from relay.store.postgres_session import PostgresSession
 from relay.store.sqlite import Sqlite, SqliteSession
 

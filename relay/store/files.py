@@ -17,21 +17,13 @@ from xxhash import xxh3_64
 from relay.caching import Recent
 from relay.core.model import Content
 from relay.store.database import MissingBody
+from relay.store.folder import sync_paths
 
 _WRITERS: Final = 3
 _MOST_UNSYNCED: Final = 8 << 20
 # Each block takes the interpreter lock from the loop twice, so few are best.
 _HASHED_AT_ONCE: Final = 2 << 20
 _FRESH_FOR: Final = 60.0  # So soon after a write, reading the file would only read the kernel's cache.
-
-
-def sync_paths(*paths: str | Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def remove(*paths: str) -> None:

@@ -9,12 +9,20 @@ from pathlib import Path
 from typing import Final
 
 from relay.store.database import StoreError
-from relay.store.files import sync_paths
 
 _FULL_WAL: Final = 5_000_000  # SQLite empties its log into the database once that has 4 MB.
 _ONE_COMMIT: Final = 1_000_000
 _OUTCOME: Final = 4096  # A recipient's last reply and events, and the words of a DSN.
 _RETURNED: Final = 50_000  # The most of a message that a DSN returns.
+
+
+def sync_paths(*paths: str | Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 class FolderInUse(StoreError):

@@ -80,6 +80,7 @@ ALTER TABLE recipients ADD COLUMN tls {text} NOT NULL DEFAULT '';
 ALTER TABLE recipients ADD COLUMN duration {real} NOT NULL DEFAULT 0;
 ALTER TABLE recipients ADD COLUMN alias {text} NOT NULL DEFAULT '';
 CREATE INDEX recipients_by_alias ON recipients (alias) WHERE alias <> '';
+CREATE INDEX recipients_held ON recipients (id) WHERE state = 'held';
 ALTER TABLE bodies ADD COLUMN checksum {int} NOT NULL DEFAULT 0;
 ALTER TABLE bodies ADD COLUMN file_checksum {int} NOT NULL DEFAULT 0;
 ALTER TABLE idempotency_keys ADD COLUMN fingerprint {text} NOT NULL DEFAULT '';

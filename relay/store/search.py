@@ -105,13 +105,17 @@ def _literals(members: Iterable[State | Action]) -> str:
     return ", ".join(repr(member.value) for member in sorted(members))
 
 
+def _has_index_by_state(search: Search) -> bool:
+    return search.states == {State.FAILED} or (search.states == {State.HELD} and not search.or_awaiting)
+
+
 def _on_recipients(db: Database, search: Search) -> Conditions:
     conditions, or_awaiting = Conditions(db), ""
     if search.or_awaiting:
         pending = f"SELECT recipient FROM pending_actions WHERE action IN ({_literals(search.or_awaiting)})"
         or_awaiting = f" OR r.finished + 0 = 0 AND r.id IN ({pending})"
-    if search.states == {State.FAILED}:
-        conditions.add("r.state = 'failed'")  # In the words of its index.
+    if _has_index_by_state(search):
+        conditions.add(f"r.state = {_literals(search.states)}")  # In the words of its index.
     elif search.states == UNFINISHED:
         conditions.add("r.finished + 0 = 0")  # The "+ 0" keeps the planner from an index in another order.
     elif search.states != set(State):
@@ -165,7 +169,7 @@ def _on_messages(db: Database, search: Search) -> Conditions:
 
 def _few_waiting(db: Database, search: Search) -> Conditions | None:
     """What the lanes' index can say of the search, if that leaves few rows."""
-    if search.messages or not search.states <= UNFINISHED:
+    if search.messages or not search.states <= UNFINISHED or _has_index_by_state(search):
         return None
     indexed = Conditions(db)  # Any condition on the lane leads the planner to that index.
     indexed.add("finished = 0" if search.domain else "finished = 0 AND lane >= ''")
@@ -185,7 +189,7 @@ def _plan(db: Database, search: Search, *, with_messages: bool = False) -> _Plan
     where, on_messages, few = Conditions(db), _on_messages(db, search), _few_waiting(db, search)
     tables, bounded = "recipients r", "r.id + 0"
     order: tuple[str, ...] = ("r.id",)
-    if search.messages or (on_messages.parts and not few and search.states != {State.FAILED}):
+    if search.messages or (on_messages.parts and not few and not _has_index_by_state(search)):
         tables, order = "messages m CROSS JOIN recipients r", ("m.id", "r.id")
         if not search.messages:
             where.add("m.id > ? AND m.id <= ?", search.after - MOST_RECIPIENTS, search.up_to)
@@ -264,8 +268,8 @@ class Tally(NamedTuple):
 def tally(db: Database, search: Search, by: str) -> tuple[list[Tally], int | None]:
     """Counts over a stretch of the table, and the id after which the next stretch starts, if there is one."""
     column, values = _why(db, search.waits) if by == "why" and search.waits else (_GROUP_COLUMNS[by], [])
-    if column == "r.lane" and search == Search(states=UNFINISHED):
-        return [Tally(lane, "", rows) for lane, rows, _ in stored.survey(db)], None
+    if search == Search(states=UNFINISHED) and by in ("domain", "class", "cause", "reply"):
+        return _tally_all_waiting(db, column), None
     joined = column.startswith("m.")
     plan, end = _plan(db, search, with_messages=joined), None
     if plan.scans:
@@ -281,10 +285,23 @@ def tally(db: Database, search: Search, by: str) -> tuple[list[Tally], int | Non
     return db.select(Tally, columns, f"{plan.source} GROUP BY {groups}", [*values, *plan.values]), end
 
 
+def _tally_all_waiting(db: Database, column: str) -> list[Tally]:
+    """The lanes' index gives the counts without a sort. Of a deep queue, few rows have been tried."""
+    counts = "recipients WHERE finished = 0 GROUP BY lane"
+    by_lane = dict(db.select(tuple[str, int], ["lane", "count(*)"], counts))
+    if column == "r.lane":
+        return [Tally(lane, "", rows) for lane, rows in by_lane.items()]
+    rest = "recipients r WHERE r.cause <> '' AND r.finished + 0 = 0 GROUP BY 1, 2"
+    tried = Counter[str]()
+    for value, lane, rows in db.select(Tally, [column, "r.lane", "count(*)"], rest):
+        tried[value] += rows
+        by_lane[lane] = by_lane.get(lane, 0) - rows
+    untried = [Tally("", lane, rows) for lane, rows in by_lane.items() if rows > 0]
+    return [*(Tally(value, "", rows) for value, rows in tried.items()), *untried]
+
+
 def held_count(db: Database) -> int:
-    found: int = db.value(
-        "SELECT count(*) FROM recipients WHERE finished = 0 AND lane >= '' AND due >= ?", [NEVER]
-    )
+    found: int = db.value("SELECT count(*) FROM recipients WHERE state = 'held'")
     return found
 
 
