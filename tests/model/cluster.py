@@ -100,7 +100,8 @@ class LocalCluster(LocalRelay):
 
     async def _settings_of(self, member):
         own = {"data_dir": member.data_dir, "store": {"url": member.link.url, "lease": "1h"}}
-        return build_settings(await self._world.settings(merged(self._given, own)), self._folder)
+        raw = await self._world.settings(merged(self._given, own), any_login=False)
+        return build_settings(raw, self._folder)
 
     async def _start(self):
         self.clock.forget_alarms = lambda: None  # A relay that stops must leave the others theirs.
