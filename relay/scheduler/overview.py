@@ -1,6 +1,7 @@
 """What the scheduler holds, as an operator sees it. Each reason for a wait comes from `Holds.why_waiting`."""
 
 import asyncio
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Final, NamedTuple
@@ -243,34 +244,30 @@ class Overview:
         """A page, troubled ones first and then by depth, and how many there are in all."""
         view, now = await self._view(None), self._clock.now()
         holds = view.holds
-        blocks, slow = defaultdict[str, list[Block]](list), defaultdict[str, list[SlowConnection]](list)
-        for block in shown_blocks(holds.blocks, now):
-            blocks[block.key.destination].append(block)
-        for one in self.slow_connections():
-            slow[one.site].append(one)
-        troubled = {*blocks, *slow, *(one.destination for one in holds.overrides.values() if not one.source)}
-
-        classes, domains = defaultdict[str, Counter[str]](Counter), defaultdict[str, Counter[str]](Counter)
-        paused, overlapping = defaultdict[str, Counter[Override]](Counter), set[str]()
+        blocks, slow = shown_blocks(holds.blocks, now), self.slow_connections()
+        ailing = {block.key.destination for block in blocks} | {one.site for one in slow}
         # A name that is listed only for its pause of one class counts only the mail of that class.
-        covered = {(name, "") for name in (*blocks, *slow)}
-        covered.update(
-            (one.destination, one.mail_class) for one in holds.overrides.values() if not one.source
-        )
+        overridden = {(one.destination, one.mail_class) for one in holds.overrides.values() if not one.source}
+        troubled = ailing | {name for name, _ in overridden}
+
+        # There may be very many names, so the details are worked out only for those on the page.
+        lanes, queued = defaultdict[str, list[Lane]](list), defaultdict[str, int](int)
+        paused, overlapping = defaultdict[str, Counter[Override]](Counter), set[str]()
         full: dict[Key, float] = {}
         source_waits = defaultdict[str, dict[Key, Wait]](dict)
         may_wait = self._settings().sources or any(one.budget.quotas for one in holds.limits.values())
         async for lane in _lanes(view):
             site, mail_class = self._site_of(view, lane) or lane.key.domain, lane.key.mail_class
-            others = {
-                name
-                for name in self._names(view, lane) - {site}
-                if covered & {(name, ""), (name, mail_class)}
-            }
-            overlapping |= others
+            others = self._names(view, lane) & troubled
+            others.discard(site)
+            if others:
+                others = {
+                    name for name in others if name in ailing or overridden & {(name, ""), (name, mail_class)}
+                }
+                overlapping |= others
             for name in (site, *others):
-                classes[name][mail_class] += lane.count
-                domains[name][lane.key.domain] += lane.count
+                lanes[name].append(lane)
+                queued[name] += lane.count
             for wait in self._waits_of(view, lane)[:1] if others else ():
                 if wait.why is Why.PAUSED and wait.key.destination != site and not wait.key.source:
                     paused[site][holds.overrides[wait.key]] += lane.count
@@ -280,26 +277,30 @@ class Overview:
                 elif wait.why is Why.OVER_QUOTA:
                     full[wait.key] = wait.until
         troubled.update(source_waits, (key.destination for key in full))
-        queued = Counter({name: own.total() for name, own in classes.items()})
 
         sites = {key.destination for key in self._crew.sites}
         routes = (route_site(route.name) for route in self._settings().routes if route.hosts)
         listed = (troubled if troubled_only else {*troubled, *queued, *sites, *routes}) - {NOWHERE}
         if search:
-            for name in listed.intersection(blocks):
-                domains[name].update({block.key.traits.domain or "": 0 for block in blocks[name]})
-            listed = {name for name in listed if search in " ".join([name.lower(), *domains.get(name, ())])}
-        page = sorted(listed, key=lambda name: (name not in troubled, -queued[name], name))[start:][:limit]
-        views = {
-            name: DestinationView(
-                name, dict(classes[name].most_common()), name in overlapping, paused[name],
-                blocks=blocks[name], slow=slow[name],
-            )
-            for name in page
-        }  # fmt: skip
+            blamed = {block.key.destination for block in blocks if search in (block.key.traits.domain or "")}
+            listed = {
+                name
+                for name in listed
+                if search in name.lower()
+                or name in blamed
+                or any(search in one.key.domain for one in lanes[name])
+            }
+        first = heapq.nsmallest(
+            start + limit, ((name not in troubled, -queued[name], name) for name in listed)
+        )
+        views = {name: _counted(name, lanes[name]) for _, _, name in first[start:]}
         for name, shown in views.items():
-            shown.domains = [one for one, count in domains[name].most_common(_DOMAINS_SHOWN) if count]
+            shown.overlaps, shown.paused_elsewhere = name in overlapping, paused[name]
+            shown.slow = [one for one in slow if one.site == name]
             shown.source_waits = list(source_waits[name].values())
+        for block in blocks:
+            if block.key.destination in views:
+                views[block.key.destination].blocks.append(block)
         self._fill_in(views, holds, full, now)
         return list(views.values()), len(listed)
 
@@ -353,7 +354,9 @@ class Overview:
 
     def _names(self, view: View, lane: Lane) -> set[str]:
         """Those by which an operator can pause the lane's mail."""
-        names = {EVERYWHERE, lane.key.domain, lane.site_name, *(key.destination for key in lane.outages)}
+        names = {EVERYWHERE, lane.key.domain, lane.site_name}
+        for key in lane.outages:
+            names.add(key.destination)
         for placement in self._choices(view, lane)[:1]:
             names.update(placement.target.names)
         return names
@@ -386,6 +389,15 @@ class Overview:
 def shown_blocks(blocks: Iterable[Block], now: float) -> list[Block]:
     """Those that hold any mail back."""
     return [block for block in blocks if block.closed or block.rate(now)]
+
+
+def _counted(name: str, lanes: Iterable[Lane]) -> DestinationView:
+    classes, domains = Counter[str](), Counter[str]()
+    for lane in lanes:
+        classes[lane.key.mail_class] += lane.count
+        domains[lane.key.domain] += lane.count
+    busiest = [domain for domain, count in domains.most_common(_DOMAINS_SHOWN) if count]
+    return DestinationView(name, dict(classes.most_common()), domains=busiest)
 
 
 def _expected(wait: Wait, lane: Lane, now: float) -> float:
