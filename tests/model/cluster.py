@@ -101,6 +101,10 @@ class LocalCluster(LocalRelay):
     async def _settings_of(self, member):
         own = {"data_dir": member.data_dir, "store": {"url": member.link.url, "lease": "1h"}}
         raw = await self._world.settings(merged(self._given, own), any_login=False)
+        # The world keeps one port for each listener, and these relays cannot share it.
+        any_port = {"address": "127.0.0.1:0"}
+        raw |= {"listeners": [listener | any_port for listener in raw["listeners"]]}
+        raw |= {name: raw[name] | any_port for name in ("http", "public") if name in raw}
         return build_settings(raw, self._folder)
 
     async def _start(self):
