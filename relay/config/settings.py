@@ -201,9 +201,11 @@ class MailClass(Table, frozen=True, kw_only=True):
     delay_notice: Annotated[DurationOrOff, doc("When the sender is told of a delay; false for never.")] = (
         DurationOrOff.read("4h")
     )
-    max_attempts: Annotated[int, Meta(ge=0), doc("0: until the lifetime ends.")] = 0
+    max_attempts: Annotated[int, Meta(ge=0), doc("The most attempts to make; 0 means no limit.")] = 0
     priority: Annotated[int, Meta(ge=-1000, le=1000), doc("Higher goes first.")] = 0
-    max_share: Annotated[float, Meta(gt=0, le=1), doc("How far it may fill an hourly or daily quota.")] = 1.0
+    max_share: Annotated[
+        float, Meta(gt=0, le=1), doc("The share of a quota or a warm-up allowance that this class may fill.")
+    ] = 1.0
 
 
 class Caps(Table, frozen=True, kw_only=True):
@@ -214,7 +216,9 @@ class Caps(Table, frozen=True, kw_only=True):
         Rates | None,
         doc("Messages a second or minute, recipients an hour or day. Default: no cap.", ["30/m", "10000/d"]),
     ] = None
-    messages_per_connection: Annotated[Positive | None, doc("Then a new connection is opened.")] = None
+    messages_per_connection: Annotated[
+        Positive | None, doc("After so many messages, a new connection is opened.")
+    ] = None
     recipients_per_message: Annotated[Positive | None, doc("Recipients of one transaction.")] = None
     max_queued: Annotated[Positive | None, doc("Waiting recipients; past that, 452 at RCPT.")] = None
     backoff: Annotated[Steps | None, doc("Waits between probes while it is down; the last repeats.")] = None
@@ -280,14 +284,20 @@ class Route(Caps, frozen=True, kw_only=True):
     key: Annotated[Path | None, doc("Its key. Default: in the certificate's file.", "client.key")] = None
     on_reject: Annotated[
         Literal["retry", "fail"] | None,
-        doc('"retry" doubts a 5xx before believing it. Default with a login; else "fail".', "retry"),
+        doc(
+            '"retry" tries a 5xx again, as in delivery.doubt. Default: "retry" with a login, else "fail".',
+            "retry",
+        ),
     ] = None
     fallback: Annotated[
         str | None, doc("The route to use while this is down, paused or over quota.", "other")
     ] = None
     rewrite_from: Annotated[
         Address | None,
-        doc("Envelope, From and Sender; the original stays as name and Reply-To.", "relay@example.com"),
+        doc(
+            "Replaces the envelope sender, From and Sender. The old From stays as name and Reply-To.",
+            "relay@example.com",
+        ),
     ] = None
     bounce_sender: Annotated[
         Address | None,
@@ -397,7 +407,9 @@ class Retention(Table, frozen=True, kw_only=True):
     """How long finished mail is remembered."""
 
     history: Annotated[Duration, doc("Finished recipients and their events.")] = Duration.read("7d")
-    failed_bodies: Annotated[Duration, doc("Dead letters that can still be resent.")] = Duration.read("3d")
+    failed_bodies: Annotated[Duration, doc("The bodies of failed mail, so that it can be resent.")] = (
+        Duration.read("3d")
+    )
     unsent_events: Annotated[Duration, doc("Events that a webhook has not had yet.")] = Duration.read("30d")
     audit: Annotated[Duration, doc("The audit log.")] = Duration.read("400d")
     reports: Annotated[Duration, doc("The sums that reports are made from.")] = Duration.read("400d")
