@@ -12,6 +12,7 @@ from benchmark.lab import Lab
 from benchmark.report import Figure, Figures
 from benchmark.source import SECRET
 from benchmark.subject import Relay, running_relay
+from benchmark.system import cpu_seconds
 from relay.app.queue import open_queue
 from relay.clock import Clock
 from relay.config.load import load_settings
@@ -48,13 +49,16 @@ async def _relay_with(lab: Lab, count: int) -> AsyncIterator[Relay]:
 async def customers(lab: Lab) -> Figures:
     """10,000 users, each with a domain, a key and a quota"""
     count, starts, at_rest, peaks = lab.scaled(_USERS), [], [], {}
+    cpu: dict[tuple[int, int], float] = {}  # Unlike a rate, it says much the same on a busy machine.
 
     async def rate(users: int, sending: int) -> float:
         async with _relay_with(lab, users) as relay:
             started, size = await relay.restart(), relay.resident_mb()
+            cpu_before = cpu_seconds(relay.pid)
             batch = await lab.deliver(
                 Load(10_000, via="raw", signed=True, customers=sending), relay.http_port
             )
+            cpu[users, sending] = cpu_seconds(relay.pid) - cpu_before
             if users == count:
                 starts.append(started)
                 at_rest.append(size)
@@ -65,6 +69,8 @@ async def customers(lab: Lab) -> Figures:
         _, many, ratio = await lab.compare(partial(rate, 1, 1), partial(rate, count, sending))
         yield Figure(f"Signed mail from {sending:,} of them in turn", many, "messages/s")
         yield Figure("That, against a relay with one user", 100 * ratio, "%", least=90)
+        usual = max(cpu[1, 1], 0.01)  # A tiny run may take less than the kernel's tick.
+        yield Figure("CPU time, against that relay's", 100 * cpu[count, sending] / usual, "%")
         yield Figure("Peak resident memory in that burst", peaks[sending], "MB", most=150)
     yield Figure("From launch to listening", statistics.median(starts), "s", most=3)
     yield Figure("Resident memory then", statistics.median(at_rest), "MB", most=150)
