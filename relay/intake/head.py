@@ -1,7 +1,8 @@
 """What admission reads from a message's header fields, and what it adds to them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Final
 
 import msgspec
@@ -9,7 +10,7 @@ import msgspec
 from relay.config.settings import Settings
 from relay.core.address import BadAddress, parse_domain
 from relay.core.mime.header_edits import without
-from relay.core.mime.headers import author_domain, decoded, field_value, field_values, mail_date
+from relay.core.mime.headers import LONGEST_FROM, author_domain, decoded, field_value, field_values, mail_date
 from relay.core.mime.mailboxes import exposed_domains
 from relay.core.mime.required_fields import has_author, has_message_id, mended
 from relay.core.refused import Refused
@@ -105,6 +106,16 @@ def is_authored_by(may_send_as: Callable[[str], bool], head: Head) -> bool:
     except BadAddress:
         return False
     return all(map(may_send_as, domains))
+
+
+def domains_in_from(head: Head) -> Iterator[str]:
+    """Each domain that a receiver might take for the author's, even if From names several or is malformed."""
+    if head.author:
+        yield head.author
+        return
+    for domain in exposed_domains(b",".join(field_values(head.fields, b"from"))[:LONGEST_FROM]):
+        with suppress(BadAddress):
+            yield parse_domain(domain.decode(errors="replace").rstrip(".")).lower()
 
 
 def class_by_rules(settings: Settings, envelope: Envelope, head: Head) -> str | None:

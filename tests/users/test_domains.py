@@ -1,10 +1,11 @@
 import time
+from base64 import b64encode
 
 import pytest
 
 from relay.delivery.dkim import LOOK_EVERY, generate_key
 from tests.admin.api import FULL
-from tests.users.parts import KEY, OTHER_KEY, Operator
+from tests.users.parts import KEY, OTHER_KEY, Customer, Operator
 
 
 def dkim_names(domain):
@@ -98,6 +99,18 @@ def test_the_old_key_carries_on_if_the_new_one_is_withdrawn(relay, admin):
     relay.advance("3h")
     shop.submit()
     assert admin.signers(relay.wait_for_mail()) == [old]
+
+
+@pytest.mark.relay(users={"any": {"token": "any"}})
+def test_a_user_that_may_send_as_anyone_cannot_name_anothers_domain_in_an_unusual_from_field(relay, admin):
+    def status_with(author):
+        raw = b64encode(f"From: {author}\r\n\r\nHi\r\n".encode()).decode()
+        return Customer(relay.url, "any", "app@any.test").status_of(raw=raw, subject="", text=None)
+
+    admin.customer("shop")
+    for author in ("x@any.test, y@SHOP.test", "x@any.test\r\nFrom: y@eu.shop.test", "y@shop.test."):
+        assert status_with(author) == 403, author
+    assert status_with('x@any.test, "y@shop.test" <y@other.test>') == 202
 
 
 def test_no_user_can_take_anothers_domain(relay, admin, tmp_path):
