@@ -20,6 +20,7 @@ lasting = click.option(
 only_kind = click.option(
     "--only", type=click.Choice(["paused", "limited", "down", "slowed"]), help="End only this kind."
 )
+only_id = click.option("--id", help="End only this one. `list` shows each id in brackets.")
 
 
 @click.group()
@@ -57,6 +58,7 @@ def print_destinations(found: Sequence[Destination], now: str) -> None:
             f" to {_name(pause.destination)}."
             for pause in one.paused_elsewhere
         ]
+        parts += [f"{sender.why} Waiting here: {sender.queued:,}." for sender in one.held_senders]
         if one.overlaps:
             parts.append("Its mail is also counted where it goes.")
         if one.domains and one.domains != [one.destination] and one.destination != "*":
@@ -76,6 +78,11 @@ def print_destinations(found: Sequence[Destination], now: str) -> None:
 
 
 def in_words(one: Restraint, now: str) -> str:
+    """With the id that `resume --id` takes, if it can be resumed."""
+    return _sentence(one, now) + (one.id and f" [{one.id}]")
+
+
+def _sentence(one: Restraint, now: str) -> str:
     ends = output.ahead(one.until, now) if one.until else ""
     whose = _whose(one)
     match one.kind:
@@ -138,9 +145,12 @@ def limit(destination: str, rate: str, duration: str | None) -> None:
 @click.argument("destination")
 @click.option("--class", "mail_class", help="End only this class's pause.")
 @only_kind
-def resume(destination: str, mail_class: str | None, only: Any) -> None:
+@only_id
+def resume(destination: str, mail_class: str | None, only: Any, id: str | None) -> None:
     """End a destination's pauses and limits, the relay's own too, and say what they were."""
-    done = Link().call(catalog.RESUME, Resume(destination=destination, mail_class=mail_class, only=only))
+    done = Link().call(
+        catalog.RESUME, Resume(destination=destination, mail_class=mail_class, only=only, id=id)
+    )
     name = _name(done.destination)
     text = f"There was no such pause or limit on {name}."
     if done.lifted:

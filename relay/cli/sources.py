@@ -10,7 +10,7 @@ from relay.admin.operations import catalog
 from relay.admin.operations.requests import LimitSource, ListSources, PauseSource, ResumeSource
 from relay.admin.operations.results import Restraint, Source, SourceAtSite
 from relay.cli import output
-from relay.cli.destinations import in_words, lasting, only_kind, terms, what_ended
+from relay.cli.destinations import in_words, lasting, only_id, only_kind, terms, what_ended
 from relay.cli.link import Link
 from relay.cli.options import RATE
 from relay.cli.output import counted
@@ -106,9 +106,12 @@ def limit(source: str, rate: str, duration: str | None) -> None:
 @click.argument("source")
 @click.option("--class", "mail_class", help="End only this class's pause.")
 @only_kind
-def resume(source: str, mail_class: str | None, only: Any) -> None:
+@only_id
+def resume(source: str, mail_class: str | None, only: Any, id: str | None) -> None:
     """End an address's pauses and limits, the relay's own too. Its warm-up goes on."""
-    done = Link().call(catalog.RESUME_SOURCE, ResumeSource(source=source, mail_class=mail_class, only=only))
+    done = Link().call(
+        catalog.RESUME_SOURCE, ResumeSource(source=source, mail_class=mail_class, only=only, id=id)
+    )
     text = f"There was no such pause or limit on {done.source}."
     if done.lifted:
         text = f"Resumed mail from {done.source}. This ended {'; '.join(map(what_ended, done.lifted))}."

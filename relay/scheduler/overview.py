@@ -54,6 +54,7 @@ class DestinationView(msgspec.Struct):
     classes: dict[str, int] = {}  # How much of each is waiting.
     overlaps: bool = False  # Some of its mail is also counted at the site that it goes to.
     paused_elsewhere: dict[Override, int] = {}  # How much of its mail each pause under another name stops.
+    hindered: Counter[Hindrance] = msgspec.field(default_factory=Counter)  # What waits for its sender.
     domains: list[str] = []  # Those with the most mail waiting.
     connections: int = 0
     most_connections: int = 0
@@ -293,7 +294,7 @@ class Overview:
         first = heapq.nsmallest(
             start + limit, ((name not in troubled, -queued[name], name) for name in listed)
         )
-        views = {name: _counted(name, lanes[name]) for _, _, name in first[start:]}
+        views = {name: _counted(name, lanes[name], holds) for _, _, name in first[start:]}
         for name, shown in views.items():
             shown.overlaps, shown.paused_elsewhere = name in overlapping, paused[name]
             shown.slow = [one for one in slow if one.site == name]
@@ -391,13 +392,16 @@ def shown_blocks(blocks: Iterable[Block], now: float) -> list[Block]:
     return [block for block in blocks if block.closed or block.rate(now)]
 
 
-def _counted(name: str, lanes: Iterable[Lane]) -> DestinationView:
+def _counted(name: str, lanes: Iterable[Lane], holds: Holds) -> DestinationView:
     classes, domains = Counter[str](), Counter[str]()
+    hindered = Counter[Hindrance]()
     for lane in lanes:
         classes[lane.key.mail_class] += lane.count
         domains[lane.key.domain] += lane.count
+        if hindrance := holds.hindrance(lane.key):
+            hindered[hindrance] += lane.count
     busiest = [domain for domain, count in domains.most_common(_DOMAINS_SHOWN) if count]
-    return DestinationView(name, dict(classes.most_common()), domains=busiest)
+    return DestinationView(name, dict(classes.most_common()), hindered=hindered, domains=busiest)
 
 
 def _expected(wait: Wait, lane: Lane, now: float) -> float:

@@ -1,5 +1,9 @@
 """`relay sources`."""
 
+import re
+
+import pytest
+
 OLD, NEW = "127.0.5.1", "127.0.5.2"
 SOURCES = [{"address": OLD, "weight": 3}, {"address": NEW, "warm_up": True}]
 
@@ -21,3 +25,13 @@ def test_an_address_is_listed_paused_limited_and_resumed(start_relay, cli):
     relay.stop()
     (found,) = cli.rows("sources", "list", NEW)
     assert [site["used"] for site in found["sources"][0]["sites"]] == [50]
+
+
+@pytest.mark.parametrize(("group", "name"), [("sources", OLD), ("destinations", "example.net")])
+def test_one_restraint_is_resumed_by_the_id_that_is_listed(cli, group, name):
+    cli.configure(data_dir=str(cli.config.parent / "data"), sources=SOURCES)
+    cli(group, "pause", name)
+    cli(group, "pause", name, "--class", "bulk")
+    first, second = re.findall(r"\[(\w+)\]", cli(group, "list").stdout)
+    assert "This ended an operator's pause" in cli(group, "resume", name, "--id", first).stdout
+    assert re.findall(r"\[(\w+)\]", cli(group, "list").stdout) == [second]

@@ -160,3 +160,21 @@ def test_a_retry_or_a_resend_that_cannot_send_is_not_promised(relay, page):
     page.click("Retry 3 recipients")
     page.sees("Not sent now", "#toast")
     assert page.text("#toast").count(": 1.") == 3 and "Retrying" not in page.text("#toast")
+
+
+def test_a_pause_or_limit_names_the_one_that_it_replaces(relay, page):
+    api = api_of(relay)
+    api.post("/v1/destinations/pause", destination="example.net")
+    api.post("/v1/destinations/limit", destination="example.net", rate="5/s")
+    page.go("destinations")
+    page.click("Pause a destination…")
+    page.fill(destination="Example.net")
+    page.sees("This replaces what is set now. An operator paused it until resumed.", "dialog")
+    page.fill(**{"class": "bulk"})
+    page.until(lambda: "It applies to" in page.text("dialog") and "replaces" not in page.text("dialog"))
+    page.click("Close")
+    page.click("Limit a destination…")
+    page.fill(destination="example.net", rate="500/s")
+    page.sees("An operator limited it to 5/s until lifted.", "dialog")
+    [row] = api.get("/v1/destinations", troubled=True)["destinations"]
+    assert [one["rate"] for one in row["restraints"]] == ["", "5/s"]

@@ -187,3 +187,11 @@ def test_times_are_in_one_named_zone_and_an_end_is_shown_before_it_is_set(relay,
     page.sees("Mar 1, 2099, 00:00:00 GMT+9", "#toast")
     [entry] = api_of(relay).get("/v1/suppressions")["suppressions"]
     assert parse_time(entry["expires"]) == datetime(2099, 3, 1, tzinfo=in_tokyo).timestamp()
+
+
+def test_event_types_are_read_as_people_type_them(relay, page):
+    relay.send(ANA)
+    relay.settle()
+    assert len(found(page, "events?type=Delivered, accepted")) == 2
+    page.go("events?type=bounce")
+    page.sees('there is no type "bounce". There are accepted,', "[role=alert]")

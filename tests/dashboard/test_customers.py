@@ -197,3 +197,17 @@ def test_a_change_on_one_relays_dashboard_holds_on_another(start_relay, page, ad
     page.until(lambda: Customer(other.url, shop.token, shop.sender).status_of() == 403)
     page.log_in(f"{other.url}/#/audit", other.token)
     page.sees("users.suspend name: shop Done")
+
+
+def test_a_destination_names_the_senders_that_its_mail_waits_for(relay, page, admin):
+    shop, new = admin.customer("shop"), admin.user("new")
+    admin.put("/v1/domains/new.test", user="new")
+    new.submit(**{"from": "app@new.test"})
+    shop.submit("full@example.net")
+    relay.settle()
+    page.go("destinations")
+    page.sees("OK The domain new.test is not verified", ".destinations")
+    admin.post("/v1/users/shop/suspend")
+    page.go("destinations")
+    page.sees("The user shop is suspended. Waiting here for shop: 1.", ".destinations")
+    assert [badge.text for badge in page.all("main .badge")] == ["Senders held"]

@@ -123,7 +123,7 @@ def test_suppressions_are_added_removed_imported_and_exported(relay, page, tmp_p
     page.click("Import")
     page.sees("bo@example.org", "table")
     page.saves_into(tmp_path)
-    page.click("Export")
+    page.click("Export all")
     exported = tmp_path / "suppressions.csv"
     page.until(lambda: exported.exists() and "bo@example.org" in exported.read_text())
 

@@ -36,6 +36,8 @@ def test_the_keyboard_reads_a_chart_over_chosen_days(days, page):
     page.go(f"reports?from={days[0]}&to={days[1]}&by=day")
     page.sees("Recipients per hour")
     page.sees(days[1], ".report")
+    page.all("time-chart")[0].send_keys(Keys.HOME)
+    page.sees(", 00:00 UTC", "time-chart")
     page.click("7 days")
     page.sees("Recipients per day")
     page.sees("Failed 0", "time-chart")
@@ -43,11 +45,23 @@ def test_the_keyboard_reads_a_chart_over_chosen_days(days, page):
     page.sees("UTC\nDelivered 2\nDeferred 0\nFailed 1\nAccepted 3", "time-chart")
 
 
+def test_a_download_and_a_period_take_the_fields_as_typed(days, page, tmp_path):
+    page.saves_into(tmp_path)
+    page.go("reports")
+    page.fill(by="Tag")
+    page.click("Download CSV")
+    saved = tmp_path / "report.csv"
+    page.until(lambda: saved.exists() and saved.read_text().startswith("tag,accepted"))
+    page.fill(then="Class")
+    page.click("7 days")
+    page.sees("By tag and class")
+
+
 def test_no_mail_and_a_bad_period(page):
     page.click("Reports")
     page.sees("There was no such mail.")
     page.go("reports?from=2030-01-02&to=2029-01-01")
-    page.sees("it is later than", ".notice")
+    page.sees("From: it is later than To.", ".notice")
 
 
 def test_it_fits_a_phone(days, page):

@@ -28,6 +28,7 @@ def test_mail_that_waits_for_a_warm_up_says_so_everywhere(relay, page):
     page.go("destinations")
     page.click(NEW)
     page.sees("1 of 2 4 of 5 its day ends in", ".sites")
+    page.sees("waits before all of an allowance is used")
 
 
 def test_a_pause_says_where_the_mail_goes_and_is_lifted_alone(relay, page):
@@ -36,6 +37,9 @@ def test_a_pause_says_where_the_mail_goes_and_is_lifted_alone(relay, page):
     page.click("Limit…")
     page.fill(rate="100/h\n")
     page.sees("An operator limited it to 100/h")
+    page.click("Limit…")
+    page.sees("This replaces what is set now. An operator limited it to 100/h", "dialog")
+    page.click("Close")
     page.click("Pause…")
     page.sees("Mail of the route news has no other address", "dialog")
     page.sees(f"Any mail that may use every address goes from {OLD}", "dialog")

@@ -12,6 +12,7 @@ from relay.admin.operations.restraints import all_lifted, chosen, end_of, known_
 from relay.admin.operations.results import (
     Destination,
     Destinations,
+    HeldSender,
     Overridden,
     PausedElsewhere,
     Quota,
@@ -35,6 +36,7 @@ from relay.scheduler.waits import Wait, Why
 
 _WORST_FIRST: Final = ("paused", "down", "over_quota", "warming", "limited", "slowed", "stalled")
 _MOST_RESTRAINTS: Final = 50
+_MOST_SENDERS: Final = 5
 
 
 class DestinationOperations:
@@ -70,13 +72,12 @@ class DestinationOperations:
             until=end_of(request.duration, self._clock.now()),
             fallback=request.fallback,
         )
-        return await (self._effect_of(pause) if request.dry_run else self._set(pause))
+        return await self._apply(pause, dry_run=request.dry_run)
 
     async def limit(self, request: Limit) -> Overridden:
         rate, destination = parsed(Rate, request.rate, "rate"), await self._known(request.destination)
-        return await self._set(
-            Override(destination, rate=str(rate), until=end_of(request.duration, self._clock.now()))
-        )
+        limit = Override(destination, rate=str(rate), until=end_of(request.duration, self._clock.now()))
+        return await self._apply(limit, dry_run=request.dry_run)
 
     async def resume(self, request: Resume) -> Resumed:
         # An override may outlive the route that it is about, so the name need not be known.
@@ -92,19 +93,25 @@ class DestinationOperations:
         remaining = sorted({one.source or one.destination for one in await self._overview.overrides()})
         return Resumed(destination, len(lifted), lifted, remaining)
 
-    async def _set(self, override: Override) -> Overridden:
+    async def _set(self, override: Override) -> None:
         await self._controls.set_override(override)
         destination, until = override.destination, time_or_none(override.until)
         action = "operator.limit" if override.rate else "operator.pause"
         log.info(
             action, destination=destination, mail_class=override.mail_class, rate=override.rate, until=until
         )
-        return await self._effect_of(override)
 
-    async def _effect_of(self, override: Override) -> Overridden:
+    async def _apply(self, override: Override, *, dry_run: bool) -> Overridden:
+        earlier = [one for one in await self._overview.overrides() if one.key == override.key]
+        if not dry_run:
+            await self._set(override)
         queued = await self._overview.queued_for(override.destination, override.mail_class)
         return Overridden(
-            override.destination, time_or_none(override.until), queued, await self._fallback_of(override)
+            override.destination,
+            time_or_none(override.until),
+            queued,
+            await self._fallback_of(override),
+            of_override(earlier[0], await self._fallback_of(earlier[0])) if earlier else None,
         )
 
     async def _fallback_of(self, override: Override) -> str:
@@ -186,6 +193,14 @@ def _of_source(wait: Wait) -> Restraint:
     return Restraint(kind=kind, source=source, mail_class=wait.key.mail_class, until=until)
 
 
+def _state(view: DestinationView, restraints: list[Restraint]) -> str:
+    if restraints:
+        return restraints[0].kind
+    if view.paused_elsewhere:
+        return "paused"
+    return "senders_held" if 0 < view.hindered.total() == sum(view.classes.values()) else "ok"
+
+
 def _shown(view: DestinationView, overrides: list[Restraint], now: float) -> Destination:
     restraints = [*overrides, *(of_block(block, now) for block in view.blocks)]
     restraints += map(_of_source, view.source_waits)
@@ -211,7 +226,7 @@ def _shown(view: DestinationView, overrides: list[Restraint], now: float) -> Des
     pace = sum(block.rate(now) for block in view.blocks)
     return Destination(
         destination=view.name,
-        state=restraints[0].kind if restraints else "ok",
+        state=_state(view, restraints),
         queued=sum(view.classes.values()),
         classes=view.classes,
         overlaps=view.overlaps,
@@ -219,6 +234,7 @@ def _shown(view: DestinationView, overrides: list[Restraint], now: float) -> Des
             PausedElsewhere(pause.destination, pause.mail_class, count)
             for pause, count in view.paused_elsewhere.items()
         ],
+        held_senders=[HeldSender(*one, count) for one, count in view.hindered.most_common(_MOST_SENDERS)],
         domains=view.domains,
         connections=view.connections,
         most_connections=view.most_connections or None,

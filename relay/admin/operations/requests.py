@@ -154,6 +154,7 @@ class Limit(Request, frozen=True, kw_only=True):
     destination: DestinationName
     rate: Annotated[str, about('Like "10/s" or "500/h".')]
     duration: Lasting = field(default=None, name="for")
+    dry_run: Annotated[bool, about("Only say what it would do.")] = False
 
 
 class _Ending(Request, frozen=True, kw_only=True):

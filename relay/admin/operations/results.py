@@ -216,9 +216,20 @@ class PausedElsewhere(Struct):
     recipients: int
 
 
-class Destination(Struct, kw_only=True):
-    """`state` is `ok` or the kind of its first restraint.
+class HeldSender(Struct):
+    """A suspended user, or a domain whose mail waits for its DNS record or its key."""
 
+    kind: Literal["user", "domain", "key"]
+    name: str
+    why: str
+    queued: int
+
+
+class Destination(Struct, kw_only=True):
+    """`state` is the kind of its first restraint.
+
+    Without one it is `paused` if it has `paused_elsewhere`, `senders_held` if all of its mail waits for
+    `held_senders`, and otherwise `ok`. Those are the few with the most mail here.
     With `overlaps`, it is listed for its restraints, and the sites that its mail goes to count that too.
     """
 
@@ -228,6 +239,7 @@ class Destination(Struct, kw_only=True):
     classes: dict[str, int]
     overlaps: bool
     paused_elsewhere: list[PausedElsewhere]
+    held_senders: list[HeldSender]
     domains: list[str]
     connections: int
     most_connections: int | None
@@ -245,12 +257,16 @@ class Destinations(Struct):
 
 
 class Overridden(Struct):
-    """`queued` counts the recipients that it applies to now. They go by `fallback`, if one is named."""
+    """`queued` counts the recipients that it applies to now. They go by `fallback`, if one is named.
+
+    `replaces` is the earlier pause of the same mail, or the earlier limit, whose place it takes.
+    """
 
     destination: str
     until: str | None
     queued: int
     fallback: str
+    replaces: Restraint | None
 
 
 class Lifted(Restraint, kw_only=True):
@@ -348,15 +364,6 @@ class RefusedClient(Struct):
     who: str
     refusals: int
     last: str
-
-
-class HeldSender(Struct):
-    """A suspended user, or a domain whose mail waits for its DNS record or its key."""
-
-    kind: Literal["user", "domain", "key"]
-    name: str
-    why: str
-    queued: int
 
 
 class Status(Struct, kw_only=True):

@@ -20,7 +20,11 @@ const ACTIONS = {
     effect: "They are not sent until you release them, but still expire.",
   },
   release: { states: ["held"], done: "Released", effect: "They go back into the queue." },
-  resend: { states: ["failed"], done: "Resent to", effect: "Their mail is queued again, as new messages." },
+  resend: {
+    states: ["failed"],
+    done: "Resent to",
+    effect: "Their mail is queued again, as new messages. Any address that is suppressed is skipped.",
+  },
   cancel: {
     states: ["queued", "held"],
     done: "Cancelled",

@@ -1,7 +1,7 @@
 // Charts over time, drawn by uPlot. A chart's data is one of its attributes, so `patch` keeps it up to date.
 
 import { h } from "./dom.js";
-import { number, percent, wait, words } from "./format.js";
+import { number, partOfMoment, percent, wait, words } from "./format.js";
 import { card, toneOf } from "./widgets.js";
 
 const HEIGHT = 170;
@@ -172,7 +172,7 @@ class TimeChart extends HTMLElement {
     };
     this.#chosen = index;
     this.#reading.replaceChildren(
-      h("time", new Date(times[at] * 1000).toLocaleString(undefined, { ...style, timeZone }), " ", timeZone),
+      h("time", partOfMoment(times[at], style, timeZone), " ", timeZone),
       ...series.map(({ label, tone, shape, values }) =>
         h(`span.${tone}.${shape}`, label, " ", h("strong", read(values[at]))),
       ),
@@ -207,7 +207,7 @@ function timeMark(time, apart, timeZone) {
     apart < DAY
       ? { hour: "numeric", minute: "2-digit" }
       : { month: "short", ...(apart < 28 * DAY ? { day: "numeric" } : { year: "numeric" }) };
-  return new Date(time * 1000).toLocaleString(undefined, { ...style, timeZone });
+  return partOfMoment(time, style, timeZone);
 }
 
 /** A canvas knows neither variables nor light-dark(), so an element works the colour out. */

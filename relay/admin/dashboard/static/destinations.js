@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { counted, lasting, listed, number, zoned } from "./format.js";
 import { live } from "./live.js";
 import { endField, preview } from "./previews.js";
-import { restraintLine } from "./restraints.js";
+import { replacement, restraintLine, senderLink } from "./restraints.js";
 import { given, href } from "./route.js";
 import {
   badge,
@@ -53,7 +53,7 @@ export function destinationTable(destinations) {
     "div.destinations",
     table(destinations, (one) => one.destination, {
       Destination: (one) => [h("strong", nameOf(one)), domains(one)],
-      State: (one) => badge(one.state === "ok" && one.paused_elsewhere.length ? "paused" : one.state),
+      State: (one) => badge(one.state),
       "Why, and last reply": (one) => [
         one.restraints.map((own) =>
           restraintLine(own, nameOf(one), (id) =>
@@ -65,6 +65,9 @@ export function destinationTable(destinations) {
             "p",
             `The pause of ${mailTo(pause.destination, pause.class)} holds back ${number(pause.recipients)} here`,
           ),
+        ),
+        one.held_senders.map((sender) =>
+          h("p", sender.why, " Waiting here for ", senderLink(sender), `: ${number(sender.queued)}.`),
         ),
       ],
       "Waiting #": (one) => [
@@ -111,8 +114,10 @@ function pause(known) {
   const fieldsOf = (values) => given({ destination: known ?? values.destination, class: values.class });
   const effect = async (values) => {
     if (!fieldsOf(values).destination) return null;
-    const { queued, fallback } = await post("v1/destinations/pause", { ...fieldsOf(values), dry_run: true });
+    const request = { ...fieldsOf(values), dry_run: true };
+    const { queued, fallback, replaces } = await post("v1/destinations/pause", request);
     return [
+      replacement(replaces),
       h("p", `It applies to ${counted(queued, "waiting recipient")}, and to new mail.`),
       fallback
         ? choice("Meanwhile, that mail", "meanwhile", {
@@ -148,6 +153,11 @@ function pause(known) {
 }
 
 function limit(known) {
+  const effect = async ({ destination = known, rate }) => {
+    if (!destination || !rate) return null;
+    const { replaces } = await post("v1/destinations/limit", { destination, rate, dry_run: true });
+    return replacement(replaces);
+  };
   ask({
     title: `Limit ${known ?? "a destination"}`,
     body: [
@@ -158,12 +168,13 @@ function limit(known) {
       destinationField(known),
       field("Rate", "rate", { required: true, placeholder: "Like 10/s or 500/h" }),
       endField("for", "Without an end, it lasts until it is lifted."),
+      preview(effect),
     ],
     confirm: "Limit",
     work: async (values) => {
       const request = given({ destination: known, ...values, for: zoned(values.for) });
       const set = await post("v1/destinations/limit", request);
-      return [`Limited ${mailTo(set.destination)} to ${values.rate} `, lasting(set), "."];
+      return [`Limited ${mailTo(set.destination)} to ${values.rate} `, lasting(set, "lifted"), "."];
     },
   });
 }

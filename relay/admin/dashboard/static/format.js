@@ -70,6 +70,11 @@ export function moment(time) {
   return MOMENT.format(new Date(time));
 }
 
+/** Some parts of a moment, for a chart. Its clock has 24 hours too. */
+export function partOfMoment(seconds, style, timeZone) {
+  return new Date(seconds * 1000).toLocaleString(undefined, { ...style, hourCycle: "h23", timeZone });
+}
+
 export function relative(time) {
   const past = secondsSince(time);
   const words = past >= 1 ? `${roughly(past)} ago` : past <= -1 ? `in ${roughly(-past)}` : "now";
@@ -81,8 +86,8 @@ export function momentAndRelative(time) {
   return [moment(time), " (", relative(time), ")"];
 }
 
-export function lasting({ until }) {
-  return until ? ["until ", momentAndRelative(until)] : "until it is resumed";
+export function lasting({ until }, ended = "resumed") {
+  return until ? ["until ", momentAndRelative(until)] : `until it is ${ended}`;
 }
 
 /** A date that someone types is in their own zone. The relay would take it for UTC. */

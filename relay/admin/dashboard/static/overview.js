@@ -7,9 +7,10 @@ import { h, patch } from "./dom.js";
 import { CAUSES, ZONE, counted, number, relative, roughly, secondsSince, words } from "./format.js";
 import { groupTable } from "./groups.js";
 import { live } from "./live.js";
+import { senderLink } from "./restraints.js";
 import { href } from "./route.js";
 import { rekey, upkeepButtons } from "./upkeep.js";
-import { button, card, empty, heading, link, linkTo, notice, table, tile } from "./widgets.js";
+import { button, card, empty, heading, link, notice, table, tile } from "./widgets.js";
 
 const WAITING = { state: "queued,held" };
 const FAILED = { state: "failed", order: "finished" };
@@ -73,9 +74,8 @@ async function condition(buttons) {
 }
 
 function senders(held) {
-  // A key may be in the settings file, and then its domain has no page.
   return table(held, (one) => `${one.kind} ${one.name} ${one.why}`, {
-    Sender: ({ kind, name }) => (kind === "key" ? name : linkTo(`${kind}s`, name)),
+    Sender: senderLink,
     Why: (one) => one.why,
     "Waiting #": (one) => number(one.queued),
   });

@@ -1,13 +1,14 @@
 // Counts, rates and times to delivery over any period, from the roll-ups.
 
-import { get, request } from "./api.js";
+import { get, getFile } from "./api.js";
 import { chart, OUTCOMES } from "./charts.js";
-import { toast } from "./dialog.js";
+import { perform } from "./dialog.js";
 import { h } from "./dom.js";
 import { briefly, CAUSES, counted, number, percent, wait, words } from "./format.js";
 import { live } from "./live.js";
 import { given, href, queryOf } from "./route.js";
 import {
+  applyTyped,
   button,
   card,
   download,
@@ -19,6 +20,7 @@ import {
   notice,
   searchForm,
   table,
+  tabs,
   tile,
 } from "./widgets.js";
 
@@ -44,22 +46,18 @@ const WAITS = [
 ];
 
 export function reportsPage(query) {
-  const filter = given(Object.fromEntries(Object.keys(FIELDS).map((name) => [name, query[name]])));
-  const asked = { ...filter, since: query.from || query.last || "30d", until: dayAfter(query.to) };
-  const by = [...new Set([query.by || "site", query.then].filter(Boolean))];
-  const exported = () => request("GET", `v1/report${queryOf({ ...asked, by, format: "csv" })}`);
-  const save = () =>
-    exported().then(
-      async (response) => download("report.csv", await response.blob()),
-      (error) => toast(error.message),
-    );
+  const filter = filterOf(query);
+  const chosen = query.from || query.to ? "" : query.last || "30d";
   return [
-    heading("Reports", button("Download CSV", save)),
-    periods(query),
+    heading(
+      "Reports",
+      button("Download CSV", () => perform(() => save(applyTyped()))),
+    ),
+    tabs("last", chosen, PERIODS, { title: "Period", also: { from: "", to: "" } }),
     searchForm([
       field("From (UTC)", "from", { type: "date", value: query.from }),
       field("To (UTC)", "to", { type: "date", value: query.to }),
-      field("Group by", "by", { value: by[0], options: GROUPINGS }),
+      field("Group by", "by", { value: groupingOf(query)[0], options: GROUPINGS }),
       field("Then by", "then", { value: query.then, options: { "": "Nothing", ...GROUPINGS } }),
     ]),
     Object.keys(filter).length > 0 &&
@@ -68,22 +66,26 @@ export function reportsPage(query) {
         Object.entries(filter).map(([name, value]) => [`${FIELDS[name]}: `, h("strong", value), ". "]),
         link(href("reports", { ...query, ...blank(FIELDS) }), "Show all mail"),
       ),
-    live(() => report(asked, by)),
+    live(async () => report(requestOf(query), groupingOf(query))),
   ];
 }
 
-function periods({ from, to, last = "30d" }) {
-  const tab = ([period, label]) =>
-    h(
-      "a",
-      {
-        id: `tab-${period}`,
-        href: here({ last: period, from: "", to: "" }),
-        "aria-current": !from && !to && period === last && "true",
-      },
-      label,
-    );
-  return h("nav.tabs", { "aria-label": "Period" }, Object.entries(PERIODS).map(tab));
+function filterOf(query) {
+  return given(Object.fromEntries(Object.keys(FIELDS).map((name) => [name, query[name]])));
+}
+
+function groupingOf(query) {
+  return [...new Set([query.by || "site", query.then].filter(Boolean))];
+}
+
+function requestOf(query) {
+  if (query.to && query.from > query.to) throw new Error("From: it is later than To.");
+  return { ...filterOf(query), since: query.from || query.last || "30d", until: dayAfter(query.to) };
+}
+
+async function save(query) {
+  const asked = { ...requestOf(query), by: groupingOf(query), format: "csv" };
+  download("report.csv", await getFile(`v1/report${queryOf(asked)}`));
 }
 
 function blank(fields) {

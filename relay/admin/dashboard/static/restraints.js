@@ -1,10 +1,10 @@
-// One pause, limit or back-off in words, with the button that lifts it.
+// What holds mail back, in words, with the button or link that leads to lifting it.
 
 import { ask } from "./dialog.js";
 import { h } from "./dom.js";
 import { CAUSES, relative } from "./format.js";
 import { href } from "./route.js";
-import { button, link, notice, reply } from "./widgets.js";
+import { button, link, linkTo, notice, reply } from "./widgets.js";
 
 // For each kind of restraint: the words on its button, and what comes of lifting it.
 const LIFTS = {
@@ -25,6 +25,17 @@ export function restraintLine(one, name, resume) {
     h("div", h("p", sentence(one)), one.id && reply(one.reply)),
     one.id && button(`${LIFTS[one.kind][0]}…`, () => lift(one, name, resume)),
   );
+}
+
+/** For a dialog whose pause or limit would take the place of `earlier`, if there is one. */
+export function replacement(earlier) {
+  if (!earlier) return null;
+  return notice("warn", "This replaces what is set now. ", sentence({ ...earlier, source: "" }), ".");
+}
+
+/** A key may be in the settings file, and then its domain has no page. */
+export function senderLink({ kind, name }) {
+  return kind === "key" ? name : linkTo(`${kind}s`, name);
 }
 
 function sentence(one) {
@@ -63,8 +74,8 @@ function aboutSource(one) {
   return sentences[one.kind];
 }
 
-function ending({ until }) {
-  return until ? ["; ends ", relative(until)] : " until resumed";
+function ending({ kind, until }) {
+  return until ? ["; ends ", relative(until)] : ` until ${kind === "limited" ? "lifted" : "resumed"}`;
 }
 
 function lift(one, name, resume) {

@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { counted, lasting, listed, number, relative, zoned } from "./format.js";
 import { live } from "./live.js";
 import { endField, preview } from "./previews.js";
-import { restraintLine } from "./restraints.js";
+import { replacement, restraintLine } from "./restraints.js";
 import { given } from "./route.js";
 import {
   badge,
@@ -62,6 +62,8 @@ function sourceCard(one, { isAlone, search }) {
       restraintLines(one.restraints, source, source),
     ),
     sites.length ? siteTable(one) : h("p.footnote", search ? "No site matches." : quiet),
+    sites.some((site) => site.allowance) &&
+      h("p.footnote", "A class with a max_share, like bulk, waits before all of an allowance is used."),
     total_sites > sites.length &&
       h(
         "p.footnote",
@@ -161,6 +163,7 @@ async function pause(source) {
       field("Which mail", "class", { options }),
       endField("for", "Without an end, it lasts until it is resumed."),
       preview(async (values) => [
+        replacement(found.own.restraints.find((one) => one.kind === "paused" && one.class === values.class)),
         h("p", `No ${values.class} mail is sent from it, by MX or through a provider.`),
         overflow(found, values.class),
       ]),
@@ -175,22 +178,21 @@ async function pause(source) {
 
 async function limit(source) {
   const found = await surroundings(source);
-  const old = found.own.restraints.find((one) => one.kind === "limited");
   ask({
     title: `Limit ${source}`,
     body: [
       field("Rate, to all destinations together", "rate", {
         required: true,
         placeholder: "Like 10/s or 5000/d",
-        hint: old && `It replaces the limit of ${old.rate}.`,
       }),
       endField("for", "Without an end, it lasts until it is lifted."),
+      replacement(found.own.restraints.find((one) => one.kind === "limited")),
       h("div.preview.stack", h("p", "Past the limit:"), overflow(found)),
     ],
     confirm: "Limit",
     work: async (values) => {
       const set = await post("v1/sources/limit", given({ source, ...values, for: zoned(values.for) }));
-      return [`Limited ${source} to ${values.rate} `, lasting(set), ".", nowWaiting(set)];
+      return [`Limited ${source} to ${values.rate} `, lasting(set, "lifted"), ".", nowWaiting(set)];
     },
   });
 }

@@ -52,7 +52,7 @@ export function suppressionsPage({ search, cursor }) {
   return [
     heading(
       "Suppressions",
-      button("Export", () => perform(exportAll)),
+      button("Export all", () => perform(exportAll)),
       button("Import…", importFile),
       button("Add an address…", add),
     ),

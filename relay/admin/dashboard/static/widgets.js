@@ -18,6 +18,7 @@ const TONES = {
     "suppressed",
     "unsubscribed",
     "troubled",
+    "senders_held",
     "unverified",
     "not_found",
     "refused",
@@ -156,21 +157,22 @@ export function applyTyped(changes = {}) {
   return currentRoute().query;
 }
 
-export function tabs(name, chosen, labels) {
+/** `also` has any other fields of the URL that choosing a tab sets. */
+export function tabs(name, chosen, labels, { title = words(name), also } = {}) {
   const choose = (value) => (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    applyTyped({ [name]: value, cursor: "" });
+    applyTyped({ ...also, [name]: value, cursor: "" });
   };
   return h(
     "nav.tabs",
-    { "aria-label": words(name) },
+    { "aria-label": title },
     Object.entries(labels).map(([value, label]) =>
       h(
         "a",
         {
           id: `tab-${value}`,
-          href: here({ [name]: value }),
+          href: here({ ...also, [name]: value }),
           "aria-current": value === chosen && "true",
           onclick: choose(value),
         },
