@@ -10,7 +10,7 @@ def test_a_pause_names_its_fallback_and_a_retry_does_not_claim_paused_mail(relay
     name = relay.send(headers={"X-Relay-Tag": "sale"})
     relay.settle()
     assert cli("queue", "retry", name).stdout == (
-        "Not sent now, because an operator paused its destination or class: 1.\n"
+        "Not sent now, because an operator paused its destination, its class or our address: 1.\n"
     )
     assert "By tag: sale 1." in cli("queue", "cancel", "--why", "paused", "--dry-run").stderr
 
