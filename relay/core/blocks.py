@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 from random import Random
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
@@ -22,6 +22,8 @@ _LONGEST_NEW_GAP: Final = 300.0
 _GIVE_WAY: Final = 0.02  # So that another lane, which has the kind of mail whose turn it is, goes first.
 _FEW_PARTIES: Final = 4
 _GREYLISTED_REPEATS: Final = 4  # So many times the site takes an old mailbox after refusing a new one.
+# msgspec leaves a field out of the stored form only if it is the very object that is its default.
+_EMPTY: Final[frozenset[Any]] = frozenset()
 
 
 class Pick(Enum):
@@ -63,8 +65,8 @@ class Block(msgspec.Struct, omit_defaults=True, gc=False):
     # would explain it as well, and mail flows freely as soon as any is taken.
     proved: bool = False
     # The first few that were refused. Two senders with a limit each must not slow a third.
-    senders: frozenset[Traits] = frozenset()
-    domains: frozenset[Traits] = frozenset()
+    senders: frozenset[Traits] = _EMPTY
+    domains: frozenset[Traits] = _EMPTY
 
     # Greylisting refuses every new mailbox, and takes it later.
     new_refused_since: float = 0.0  # Zero once a new mailbox has been taken.
@@ -83,16 +85,15 @@ class Block(msgspec.Struct, omit_defaults=True, gc=False):
     in_flight: int = 0
     first_refusal: int = 0  # The number, among the site's, of the refusal that closed it.
     taken_since: int = 0  # Since it was last closed.
-    mailboxes: frozenset[str] = frozenset()  # Refused since the last success, up to SEVERAL.
+    mailboxes: frozenset[str] = _EMPTY  # Refused since the last success, up to SEVERAL.
     _tries: Tries | None = None
     latest_probe: int = 0  # The last message that probed ahead of its turn.
-    jumped: frozenset[Pick] = frozenset()  # The kinds whose last probe was such a message.
+    jumped: frozenset[Pick] = _EMPTY  # The kinds whose last probe was such a message.
 
     def stored(self) -> str:
         kept = msgspec.structs.replace(
-            self, in_flight=0, first_refusal=0, mailboxes=frozenset(), _tries=None, latest_probe=0,
-            jumped=frozenset(),
-        )  # fmt: skip
+            self, in_flight=0, first_refusal=0, mailboxes=_EMPTY, _tries=None, latest_probe=0, jumped=_EMPTY
+        )
         return msgspec.json.encode(kept).decode()
 
     @property
@@ -251,7 +252,7 @@ class Block(msgspec.Struct, omit_defaults=True, gc=False):
         self.closed = self.isolated = self.repeat_is_next = False
         self.repeat_test_at, self.taken_at = 0.0, began
         self.tries.taken(traits)
-        self.mailboxes = frozenset()
+        self.mailboxes = _EMPTY
         return greylists
 
     def may_be_greylisting(self, now: float) -> bool:
