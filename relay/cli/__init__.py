@@ -1,5 +1,7 @@
 """The command line."""
 
+import atexit
+import gc
 import os
 import sys
 from pathlib import Path
@@ -18,4 +20,5 @@ def main() -> None:
 
     from relay.cli.root import root
 
+    atexit.register(gc.freeze)  # Python's last collection would take a tenth of a short command's time.
     root(prog_name="relay")
