@@ -41,6 +41,7 @@ class Probes:
         """The others may have had the same cause, such as our own network. Successes then multiply."""
         for _ in range(min(_AFTER_SUCCESS, len(self._due))):
             self._start_first()
+        self._set_alarm(self._clock.now())  # So few may be left that none is put off any longer.
 
     def _start_some(self) -> None:
         now, started = self._clock.now(), 0
