@@ -174,7 +174,7 @@ async def open_queue(settings: Settings, clock: Clock, rng: Random) -> OpenQueue
         await queue.users.load()
         if node:
             await node.join(store)
-            queue.scheduler.share = Handover(queue.settings, clock, store, node, queue.scheduler)
+            queue.scheduler.partition = Handover(queue.settings, clock, store, node, queue.scheduler)
         await queue.scheduler.load()
         undo.pop_all()
     return queue

@@ -14,7 +14,7 @@ def main() -> None:
     elif words and words[0].startswith("--config="):
         config, words = words[0].partition("=")[2], words[1:]
     if words[:1] == ["sendmail"]:  # It has its own options, and must not wait for Click to be imported.
-        from relay.cli import sendmail
+        from relay.cli.sendmail import command as sendmail
 
         sys.exit(sendmail.main(words[1:], Path(config) if config else None))
 

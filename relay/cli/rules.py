@@ -12,8 +12,8 @@ from relay.config.causes import classifier_of
 from relay.config.errors import nearest
 from relay.config.load import load_settings
 from relay.core.model import Stage, Verdict
+from relay.core.pacing.retry import attempt_times
 from relay.core.replies.reply import Reply
-from relay.core.retry import attempt_times
 from relay.core.units import format_duration
 from relay.core.verdict import Circumstances, refusal
 

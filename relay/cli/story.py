@@ -66,7 +66,9 @@ def detail_of(event: Event) -> str:
     if event.type in ("held", "released"):
         return ""
     if event.type == "cancelled":
-        return "replaced by a newer message" if event.reason == "replaced" else "by an operator"
+        return {"replaced": "replaced by a newer message", "user": "by its user"}.get(
+            event.reason, "by an operator"
+        )
     labels = [event.reason, event.cause, event.feedback_type]
     if event.destination:
         labels += ["by an operator" * (event.scope == "operator"), event.mail_class, event.sender_domain]

@@ -7,9 +7,9 @@ from relay.config.settings import Settings, Source
 from relay.core.keys import route_named_by
 from relay.delivery.sources import why_unusable
 from relay.log import log
-from relay.scheduler.holds import Holds, diverts, key_elsewhere
 from relay.scheduler.lane import Lane
 from relay.scheduler.placement import Placement
+from relay.scheduler.restraints import Restraints, diverts, key_elsewhere
 from relay.scheduler.waits import Wait, Why
 from relay.store.leases import site_lease, source_lease
 
@@ -62,7 +62,7 @@ class Addresses:
         return len(choices) > 1 and len({not one.target.route for one in choices}) > 1
 
     def wait_elsewhere(
-        self, lane: Lane, placement: Placement, stored: Holds, now: float, *, may_move: bool
+        self, lane: Lane, placement: Placement, stored: Restraints, now: float, *, may_move: bool
     ) -> Wait | None:
         """Why the lane should pass over a choice that is not this relay's. None if it should go there."""
         key, answer = key_elsewhere(lane, placement), stored.why_waiting(lane, [placement], now)
@@ -74,7 +74,7 @@ class Addresses:
             return Wait(Why.ABSENT, key, now + _ASK_AGAIN)
         return None
 
-    def _has_own_way(self, lane: Lane, placement: Placement, stored: Holds) -> bool:
+    def _has_own_way(self, lane: Lane, placement: Placement, stored: Restraints) -> bool:
         """A route's caps are shared by all addresses, so its one owner makes do with those that it has."""
         return placement.target.route is not None and any(
             one.site == placement.site

@@ -20,11 +20,11 @@ from relay.cluster.view import KINDS, SharedView, placed_note, restore_notes
 from relay.config.settings import Settings
 from relay.core.keys import EVERYWHERE, NOWHERE, Key, Kind
 from relay.log import log
-from relay.scheduler.holds import Holds
 from relay.scheduler.lane import Lane, LaneState
+from relay.scheduler.partition import Partition, View
 from relay.scheduler.placement import Placement
+from relay.scheduler.restraints import Restraints
 from relay.scheduler.scheduler import Scheduler
-from relay.scheduler.share import Share, View
 from relay.store.change import Change, Marked
 from relay.store.leases import lane_lease, site_lease, source_lease
 from relay.store.ownership import Topic
@@ -37,7 +37,7 @@ _ANOTHERS_FOR: Final = 1.0  # Seconds before asking again for a lane that anothe
 _MOST_HANDOVERS_A_MINUTE: Final = 5
 
 
-class Handover(Share):
+class Handover(Partition):
     is_shared = True
 
     def __init__(
@@ -46,8 +46,8 @@ class Handover(Share):
         self._settings, self._clock, self._store, self._node = settings, clock, store, node
         self._scheduler, self._backlog, self._dispatcher = scheduler, scheduler.backlog, scheduler.dispatcher
         self._actions = SharedActions(store, node, scheduler.backlog)
-        self._view = SharedView(settings, clock, store, scheduler.holds.hindrance)
-        self._holds, self._addresses = scheduler.holds, Addresses(settings)
+        self._view = SharedView(settings, clock, store, scheduler.restraints.hindrance)
+        self._restraints, self._addresses = scheduler.restraints, Addresses(settings)
         self._lanes_wanted: dict[str, None] = {}
         self._sites_wanted: dict[Lane, None] = {}
         # By lane: the ways that we may send it, each with the lease that allows that.
@@ -127,8 +127,8 @@ class Handover(Share):
     async def absent(self, addresses: Iterable[str]) -> set[str]:
         return await self._view.absent(addresses)
 
-    async def all_holds(self) -> Holds:
-        return await self._view.holds(None, None)
+    async def all_restraints(self) -> Restraints:
+        return await self._view.restraints(None, None)
 
     async def view(self, lanes: Iterable[str] | None) -> View:
         return await self._view.of(lanes)
@@ -167,8 +167,8 @@ class Handover(Share):
         self._ask_again_elsewhere()
 
     def _ask_again_elsewhere(self) -> None:
-        if self._holds.elsewhere:
-            self._holds.elsewhere.clear()
+        if self._restraints.elsewhere:
+            self._restraints.elsewhere.clear()
             self._scheduler.agenda.mark_all([lane for lane in self._backlog.lanes.values() if lane.waits])
 
     # Source addresses.
@@ -184,9 +184,9 @@ class Handover(Share):
         await node.release({name for name in node.held if name.startswith(source_lease(""))} - own.keys())
         if (missing := own.keys() - node.held) and (gained := await node.acquire(missing)):
             quotas = await self._store.notes_about("quota", [EVERYWHERE], self._clock.now())
-            limits = self._holds.limits
+            limits = self._restraints.limits
             restore_notes(
-                self._holds,
+                self._restraints,
                 [{}, quotas, {}],
                 lambda key: source_lease(key.source) in gained and key not in limits,
             )
@@ -266,7 +266,7 @@ class Handover(Share):
         """The choice whose lease the lane needs. None while it has to wait wherever it is."""
         if not self._addresses.is_split(lane):
             return lane.choices[0]
-        answer = self._holds.why_waiting(lane, lane.choices, self._clock.now())
+        answer = self._restraints.why_waiting(lane, lane.choices, self._clock.now())
         return answer if isinstance(answer, Placement) else None
 
     async def _take_sites(self) -> None:
@@ -317,11 +317,11 @@ class Handover(Share):
         if not wanted:
             return set()
         about = {EVERYWHERE}.union(*((lane.key.domain, *one.target.names) for lane, one in wanted.items()))
-        stored, now, closed = await self._view.holds(about, about), self._clock.now(), set()
+        stored, now, closed = await self._view.restraints(about, about), self._clock.now(), set()
         for lane, placement in wanted.items():
             may_move = not self._keeps_coming_back(lane)
             if wait := self._addresses.wait_elsewhere(lane, placement, stored, now, may_move=may_move):
-                self._holds.elsewhere[wait.key] = wait
+                self._restraints.elsewhere[wait.key] = wait
                 closed.add(lane)
         return closed
 
@@ -339,10 +339,10 @@ class Handover(Share):
         if not new:
             return
         notes = [await self._store.notes_about(kind, new, now) for kind in KINDS]
-        for block in [block for block in self._holds.blocks if block.key.destination in new]:
+        for block in [block for block in self._restraints.blocks if block.key.destination in new]:
             if block.key.kind is not Kind.DOMAIN:  # A lane's owner may have found that before it had a site.
                 self._scheduler.health.forget(block.key)
-        restore_notes(self._holds, notes, lambda key: key.source not in self._addresses.lacking)
+        restore_notes(self._restraints, notes, lambda key: key.source not in self._addresses.lacking)
         for name, lease in new.items():
             self._learned.setdefault(lease, set()).add(name)
 

@@ -24,7 +24,7 @@ from relay.store.store import Store
 # No relay begins a body on the strength of a look at the pending actions that is older than this.
 FRESH_FOR: Final = 0.25
 _MOST_LOOKS: Final = 3
-_STOPS: Final = (Action.HOLD, Action.USER_HOLD, Action.CANCEL, Action.REPLACE)
+_STOPS: Final = (Action.HOLD, Action.USER_HOLD, Action.CANCEL, Action.USER_CANCEL, Action.REPLACE)
 _LONGEST_FAREWELL: Final = 2.0
 # Shares of store.lease. A relay stops sending well before the others may take over, and they do in time.
 _RENEWAL: Final = 0.15

@@ -14,12 +14,12 @@ from relay.core.keys import EVERYWHERE, Key, LaneKey, route_site
 from relay.delivery.target import Target
 from relay.log import log
 from relay.scheduler.blocks import Blocks
-from relay.scheduler.holds import Holds, absence_of
 from relay.scheduler.lane import Lane
 from relay.scheduler.limits import Limits
 from relay.scheduler.overrides import Overrides, stored_overrides
+from relay.scheduler.partition import View
 from relay.scheduler.placement import Placement
-from relay.scheduler.share import View
+from relay.scheduler.restraints import Restraints, absence_of
 from relay.scheduler.waits import Wait, Why
 from relay.store.change import Note
 from relay.store.leases import source_lease
@@ -45,10 +45,10 @@ def placed_note(lane: str, choices: Sequence[Placement], now: float) -> Note:
 
 
 def restore_notes(
-    holds: Holds, found: Sequence[Mapping[str, str]], wanted: Callable[[Key], bool] | None = None
+    restraints: Restraints, found: Sequence[Mapping[str, str]], wanted: Callable[[Key], bool] | None = None
 ) -> None:
     """`found` has the notes of each of `KINDS`. One that cannot be read costs only what it says."""
-    tables = holds.blocks.restore, holds.limits.restore, holds.warm_ups.restore
+    tables = restraints.blocks.restore, restraints.limits.restore, restraints.warm_ups.restore
     for restore, notes in zip(tables, found, strict=True):
         for name, text in notes.items():
             try:
@@ -83,16 +83,16 @@ class SharedView:
         """Lanes that are asked for by name are not counted. Pauses, blocks and quotas are read afresh."""
         if names is None:
             lanes, targets = await self._all_lanes()
-            return View(lanes, await self.holds(None, {one.site for one in targets.values()}), targets)
+            return View(lanes, await self.restraints(None, {one.site for one in targets.values()}), targets)
         lanes, targets = await self._lanes(dict.fromkeys(names, 0))
         about = (
             {EVERYWHERE, *(route_site(route.name) for route in self._settings().routes)} if lanes else set()
         )
         about.update(lane.key.domain for lane in lanes.values())
         about.update(name for target in targets.values() for name in (target.site, target.reach))
-        return View(lanes, await self.holds(about, about), targets)
+        return View(lanes, await self.restraints(about, about), targets)
 
-    async def holds(self, about: set[str] | None, warming_at: set[str] | None) -> Holds:
+    async def restraints(self, about: set[str] | None, warming_at: set[str] | None) -> Restraints:
         """With the blocks and quotas of some destinations, and the warm-ups at some. None means all."""
         store, now, sources = self._store, self._clock.now(), self._settings().sources
         if not any(source.warm_up for source in sources):
@@ -104,11 +104,11 @@ class SharedView:
             else:
                 notes.append(await store.notes_about(kind, names, now) if names else {})
         overrides = Overrides(stored_overrides(await store.notes_of_kind("override", now)))
-        holds = Holds(self._settings, overrides, Blocks(Random()), Limits(), self._hindrance)
-        restore_notes(holds, notes)
+        restraints = Restraints(self._settings, overrides, Blocks(Random()), Limits(), self._hindrance)
+        restore_notes(restraints, notes)
         for address in await self.absent(str(source.address) for source in sources):
-            holds.elsewhere[absence_of(address)] = Wait(Why.ABSENT, absence_of(address))
-        return holds
+            restraints.elsewhere[absence_of(address)] = Wait(Why.ABSENT, absence_of(address))
+        return restraints
 
     async def absent(self, addresses: Iterable[str]) -> set[str]:
         by_lease = {source_lease(address): address for address in addresses}

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from relay.config.watched import Watched
 from relay.core import units
 from relay.core.address import BadAddress, parse_domain, strict_address
-from relay.core.warm_up import USUAL_STEPS
+from relay.core.pacing.warm_up import USUAL_STEPS
 
 _LINE_BREAKS: Final = "\r\n"  # Editors and `echo` leave one after a secret, and it is never part of it.
 

@@ -35,6 +35,7 @@ class Action(StrEnum):
     USER_HOLD = "user_hold"
     USER_RELEASE = "user_release"
     CANCEL = "cancel"
+    USER_CANCEL = "user_cancel"
     REPLACE = "replace"
 
 
@@ -45,7 +46,7 @@ class Effect(NamedTuple):
 
 
 UNFINISHED: Final = frozenset({State.QUEUED, State.HELD})
-BY_USER: Final = "user"  # The reason of a row that its own user holds.
+BY_USER: Final = "user"  # The reason of a row that its own user has held or cancelled.
 EFFECTS: Final = {
     Action.RETRY: Effect(frozenset({State.QUEUED}), State.QUEUED),
     Action.WAKE: Effect(frozenset({State.QUEUED}), State.QUEUED),
@@ -54,6 +55,7 @@ EFFECTS: Final = {
     Action.USER_HOLD: Effect(frozenset({State.QUEUED}), State.HELD, BY_USER),
     Action.USER_RELEASE: Effect(frozenset({State.HELD}), State.QUEUED),
     Action.CANCEL: Effect(UNFINISHED, State.CANCELLED, "operator"),
+    Action.USER_CANCEL: Effect(UNFINISHED, State.CANCELLED, BY_USER),
     Action.REPLACE: Effect(UNFINISHED, State.CANCELLED, "replaced"),
 }
 # A user can release only its own hold, and an operator's hold takes the place of a user's.

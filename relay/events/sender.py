@@ -10,7 +10,7 @@ import msgspec
 
 from relay.clock import Clock
 from relay.config.values import MissingSecret
-from relay.core import retry
+from relay.core.pacing import retry
 from relay.delivery.https import HttpTrouble
 from relay.delivery.tls.contexts import TlsContexts
 from relay.events.endpoints import Endpoint

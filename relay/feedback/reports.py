@@ -12,7 +12,7 @@ from relay.core.bounces.feedback import Finding, Report, read_report
 from relay.core.bounces.return_path import Seal, first_seal_in
 from relay.core.mime.wire import unstuffed
 from relay.core.model import Content, EventType, Recipient, State
-from relay.core.rates import Allowance
+from relay.core.pacing.rates import Allowance
 from relay.core.refused import Refused
 from relay.core.units import Rate
 from relay.feedback.notices import Notices

@@ -11,8 +11,8 @@ from relay.caching import InFlight, Recent
 from relay.clock import Clock
 from relay.config.settings import Settings
 from relay.config.values import MissingSecret
+from relay.core.pacing.rates import Allowance
 from relay.core.passwords import password_matches
-from relay.core.rates import Allowance
 from relay.core.refused import Refused
 from relay.core.units import Rate
 from relay.intake.envelope import subscriber

@@ -10,7 +10,7 @@ from relay.core.address import domain_of
 from relay.core.ids import Ids
 from relay.core.keys import lane_suffix
 from relay.core.model import NO_OPTIONS, Content, Message, Options, Recipient
-from relay.core.weights import slot_count
+from relay.core.pacing.weights import slot_count
 from relay.store.change import Arrival
 
 

@@ -6,7 +6,6 @@ from typing import Final, NamedTuple
 
 from relay.clock import Clock
 from relay.config.settings import Settings
-from relay.core import retry
 from relay.core.bounces import dsn
 from relay.core.bounces.provider_ids import QUOTE_MESSAGE_ID, provider_id_in
 from relay.core.ids import queue_id
@@ -27,6 +26,7 @@ from relay.core.model import (
     Verdict,
     applies,
 )
+from relay.core.pacing import retry
 from relay.core.suppression.rules import Evidence, Listing
 from relay.core.units import format_time
 from relay.log import log

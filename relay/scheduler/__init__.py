@@ -1,1 +1,1 @@
-"""Which recipient goes where, and when. Start with `dispatcher.py`; `holds.py` says why mail waits."""
+"""Which recipient goes where, and when. Start with `dispatcher.py`; `restraints.py` says why mail waits."""

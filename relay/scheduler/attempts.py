@@ -9,12 +9,12 @@ import msgspec
 from relay.clock import Clock
 from relay.config.settings import Settings
 from relay.core.address import domain_of
-from relay.core.blame import Advice
-from relay.core.blocks import SEVERAL
 from relay.core.ids import queue_id
 from relay.core.model import Cause, Content, Outcome, Recipient, Stage, Verdict
+from relay.core.pacing.blame import Advice
+from relay.core.pacing.blocks import SEVERAL
+from relay.core.pacing.warm_up import LONGEST_GREYLISTING, is_lasting, is_objection, may_be_greylisting
 from relay.core.verdict import quotable, trouble
-from relay.core.warm_up import LONGEST_GREYLISTING, is_lasting, is_objection, may_be_greylisting
 from relay.delivery.attempt import Attempt, Result, Stall
 from relay.delivery.dkim import UnusableKey
 from relay.delivery.session import Session
@@ -25,10 +25,10 @@ from relay.queue.transitions import Deferral, Transitions
 from relay.scheduler import warm_ups
 from relay.scheduler.backlog import Backlog
 from relay.scheduler.health import NO_ADVICE, Health
-from relay.scheduler.holds import Holds, Terms
 from relay.scheduler.job import Job
 from relay.scheduler.lane import Batch, Lane
 from relay.scheduler.placement import Placement
+from relay.scheduler.restraints import Restraints, Terms
 from relay.scheduler.screening import Screening, needs_screening
 from relay.scheduler.sites import Site
 from relay.scheduler.waitlist import Waitlist
@@ -48,14 +48,14 @@ class Attempts:
         transitions: Callable[[], Transitions],
         suppressions: Suppressions,
         backlog: Backlog,
-        holds: Holds,
+        restraints: Restraints,
         waitlist: Waitlist,
         health: Health,
         return_host: Callable[[str], str],
     ) -> None:
         self._settings, self._clock, self._store = settings, clock, store
         self._transitions, self._suppressions = transitions, suppressions
-        self._backlog, self._holds, self._waitlist, self._health = backlog, holds, waitlist, health
+        self._backlog, self._restraints, self._waitlist, self._health = backlog, restraints, waitlist, health
         self._stamps, self._return_host = Stamps(store.secret), return_host
 
     def begin(self, lane: Lane, placement: Placement, batch: Batch, terms: Terms, now: float) -> Job:
@@ -95,7 +95,7 @@ class Attempts:
 
     def _reserve(self, job: Job, recipients: int) -> None:
         job.reserved += recipients
-        self._holds.warm_ups.reserve(job.placement, recipients)
+        self._restraints.warm_ups.reserve(job.placement, recipients)
 
     # Before MAIL.
 
@@ -161,12 +161,12 @@ class Attempts:
         return job.claimed
 
     def may_go_on(self, job: Job) -> bool:
-        lane, overrides = job.lane, self._holds.overrides
+        lane, overrides = job.lane, self._restraints.overrides
         return (
             job.settings is self._settings()
             and self._clock.now() < job.batch.message.expires
             and not (overrides and overrides.pause_of(lane.key, job.placement))
-            and not self._holds.hindrance(lane.key)
+            and not self._restraints.hindrance(lane.key)
             and not (job.claimed and any(lane.busy.get(row.id) for row in job.claimed))
             and self.still_owns(job)
         )
@@ -182,7 +182,7 @@ class Attempts:
         )
 
     def would_probe(self, lane: Lane, now: float) -> bool:
-        return any(block.is_refusing(now) for block in self._holds.blocks_at(lane, lane.placement))
+        return any(block.is_refusing(now) for block in self._restraints.blocks_at(lane, lane.placement))
 
     # A host that keeps the attempt waiting.
 
@@ -209,7 +209,7 @@ class Attempts:
             return True
         later = job.choices[sites.index(site.key.destination) :]
         others = [placement for placement in later if placement.target.site != site.key.destination]
-        return bool(others) and isinstance(self._holds.why_waiting(lane, others, now), Placement)
+        return bool(others) and isinstance(self._restraints.why_waiting(lane, others, now), Placement)
 
     # After it.
 
@@ -301,7 +301,9 @@ class Attempts:
             kept = greylisted
             # Mail leaves a new address as its allowance fills. It takes minutes to prove that a site
             # greylists, so a deferral without a reason is treated as if it did.
-            if may_be_greylisting(outcome) and self._holds.warm_ups.is_warming(placement, transitions.now):
+            if may_be_greylisting(outcome) and self._restraints.warm_ups.is_warming(
+                placement, transitions.now
+            ):
                 kept = [row for row in rows if not row.finished]
             if lane.key.source != placement.address:
                 change.moved |= {row.id: lane.key.kept_to(placement.address) for row in kept}
@@ -317,12 +319,12 @@ class Attempts:
         if placement.warm_up and (used or objection):
             self._reserve(job, -min(used, job.reserved))
             change.notes.append(
-                self._holds.warm_ups.record(lane, placement, used, objection, transitions.now)
+                self._restraints.warm_ups.record(lane, placement, used, objection, transitions.now)
             )
 
     def _way_around_warm_up(self, job: Job, now: float) -> str | None:
         """An established address to try instead. One or two recipients form no block that would move them."""
-        is_warming, row = self._holds.warm_ups.is_warming, job.batch.rows[0]
+        is_warming, row = self._restraints.warm_ups.is_warming, job.batch.rows[0]
         waited = now - max(row.message.created, row.message.options.send_at)
         is_overdue = waited >= LONGEST_GREYLISTING or (job.lane.is_urgent and row.attempts >= SEVERAL)
         if not (is_overdue and is_warming(job.placement, now)):

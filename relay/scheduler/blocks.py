@@ -5,10 +5,10 @@ from random import Random
 
 import msgspec
 
-from relay.core.blame import Blame
-from relay.core.blocks import Block
 from relay.core.keys import ANY_MAIL, Key, Kind, LaneKey
 from relay.core.model import Cause
+from relay.core.pacing.blame import Blame
+from relay.core.pacing.blocks import Block
 from relay.scheduler.placement import Placement
 
 

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from relay.clock import Clock
-from relay.core.blocks import Block
 from relay.core.keys import EVERYWHERE, Key
 from relay.core.model import NEVER, EventType
+from relay.core.pacing.blocks import Block
 from relay.core.units import format_time
 from relay.scheduler.health import Health
-from relay.scheduler.holds import why_of
 from relay.scheduler.overrides import Override, Overrides, stored_overrides
 from relay.scheduler.overview import Overview
+from relay.scheduler.restraints import why_of
 from relay.scheduler.waitlist import Waitlist
 from relay.scheduler.waits import Why
 from relay.store.change import Change

@@ -8,9 +8,9 @@ from typing import Final
 
 from relay.clock import Alarm, Clock
 from relay.config.settings import Settings
-from relay.core.blocks import Pick, Stock
 from relay.core.keys import Key, Kind
 from relay.core.model import NEVER
+from relay.core.pacing.blocks import Pick, Stock
 from relay.delivery.session import Session
 from relay.delivery.target import Router, Target
 from relay.log import log
@@ -18,13 +18,13 @@ from relay.scheduler.agenda import Agenda
 from relay.scheduler.attempts import Attempts
 from relay.scheduler.backlog import MANY_LANES, PAUSE_AFTER_BUG, Backlog
 from relay.scheduler.crew import Crew
-from relay.scheduler.holds import Holds, Terms
 from relay.scheduler.job import Job
 from relay.scheduler.lane import Lane, LaneState
 from relay.scheduler.loader import LANES_A_READ, Loader
+from relay.scheduler.partition import Partition
 from relay.scheduler.placement import Placement, choices
+from relay.scheduler.restraints import Restraints, Terms
 from relay.scheduler.routing import Lookups
-from relay.scheduler.share import Share
 from relay.scheduler.sites import Site
 from relay.scheduler.waitlist import Waitlist
 from relay.scheduler.waits import Wait, Why
@@ -46,20 +46,20 @@ class Dispatcher:
         agenda: Agenda,
         backlog: Backlog,
         loader: Loader,
-        holds: Holds,
+        restraints: Restraints,
         waitlist: Waitlist,
         attempts: Attempts,
         crew: Crew,
     ) -> None:
         self._settings, self._router, self._clock = settings, router, clock
         self._agenda, self._backlog, self._loader = agenda, backlog, loader
-        self._holds, self._waitlist, self._attempts, self._crew = holds, waitlist, attempts, crew
+        self._restraints, self._waitlist, self._attempts, self._crew = restraints, waitlist, attempts, crew
         self.lookups = Lookups(router, clock, self._routed)
-        self._share, self._is_alone = Share(), True
+        self._partition, self._is_alone = Partition(), True
         self._task: asyncio.Task[None] | None = None
 
-    def start(self, share: Share) -> None:
-        self._share, self._is_alone = share, not share.is_shared
+    def start(self, partition: Partition) -> None:
+        self._partition, self._is_alone = partition, not partition.is_shared
         self._task = asyncio.create_task(self._run(), name="dispatcher")
         self._crew.start(self)
 
@@ -147,18 +147,18 @@ class Dispatcher:
         """Put the lane in the state that it should now be in."""
         if lane.state is LaneState.ROUTING or lane.state is LaneState.LEASING:
             return
-        if not (self._share.has_lane(lane) and lane.has_work(now)):
+        if not (self._partition.has_lane(lane) and lane.has_work(now)):
             self._rest(lane, now)
             return
         if now > lane.routed_until:
             lane.choices = ()
         if not lane.choices and (target := self._router().without_dns(lane.key)):
             self._route(lane, target, now)
-        if lane.choices and not self._share.has_site(lane):
+        if lane.choices and not self._partition.has_site(lane):
             self.make_idle(lane)
             lane.move_to(LaneState.LEASING)
             return
-        answer = self._holds.why_waiting(lane, lane.choices, now)
+        answer = self._restraints.why_waiting(lane, lane.choices, now)
         if isinstance(answer, Placement):
             self._make_ready(lane, answer)
         elif answer and not self._needs_mx_fallback(lane, answer[-1]):
@@ -166,12 +166,14 @@ class Dispatcher:
         else:
             self.make_idle(lane)
             lane.move_to(LaneState.ROUTING)
-            self.lookups.start(lane, fresh=Key(Kind.DOMAIN, lane.key.domain) in self._holds.blocks.outages)
+            self.lookups.start(
+                lane, fresh=Key(Kind.DOMAIN, lane.key.domain) in self._restraints.blocks.outages
+            )
 
     def _needs_mx_fallback(self, lane: Lane, last: Wait) -> bool:
         """The domain is looked up only now, so that DNS cannot slow mail which a provider takes."""
         is_unknown = bool(lane.choices) and lane.choices[0].target.mx_unknown
-        return is_unknown and last.why is not Why.SENDER and self._holds.passes_on(lane, last)
+        return is_unknown and last.why is not Why.SENDER and self._restraints.passes_on(lane, last)
 
     def _routed(self, lane: Lane, target: Target) -> None:
         self.make_idle(lane)
@@ -245,7 +247,7 @@ class Dispatcher:
         placement = self._confirmed_placement(site, lane, now)
         if placement is None:
             return
-        terms = self._holds.terms(lane, placement, now)
+        terms = self._restraints.terms(lane, placement, now)
         if not crew.has_room(site, lane, now, probe=bool(terms.outages)):
             self._waitlist.call_next(lane, only_across_sites=True)
             return
@@ -269,7 +271,7 @@ class Dispatcher:
         if placement is None:
             self._agenda.has_work.set()
             return None
-        terms, most = self._holds.terms(lane, placement, now), placement.caps.messages_per_connection
+        terms, most = self._restraints.terms(lane, placement, now), placement.caps.messages_per_connection
         if (
             terms.outages
             or terms.block
@@ -286,7 +288,9 @@ class Dispatcher:
     def _confirmed_placement(self, site: Site, lane: Lane, now: float) -> Placement | None:
         """None if the lane may no longer send at this site. The site is then marked for its other lanes."""
         placement = lane.placement
-        if not (lane.window and now <= lane.routed_until and self._holds.is_clear(lane) and self._is_alone):
+        if not (
+            lane.window and now <= lane.routed_until and self._restraints.is_clear(lane) and self._is_alone
+        ):
             self._review_safely(lane, now)  # Another lane may have used up what this one was waiting for.
             self._crew.unmark(site)
         if lane.placement is not placement:
@@ -311,7 +315,7 @@ class Dispatcher:
     def _fetch_more(self, site: Site, lane: Lane, placement: Placement, terms: Terms, now: float) -> None:
         """The lane whose turn it is has nothing suitable in memory. The site waits while it is read."""
         if terms.pick is Pick.NEW and lane.window:
-            self._loader.search(lane, self._holds.blocks.blame[placement.site].evidence.suspects)
+            self._loader.search(lane, self._restraints.blocks.blame[placement.site].evidence.suspects)
         for upcoming in islice(site.lanes.upcoming(lane), 1 if self._backlog.crowded else LANES_A_READ):
             self._loader.read_ahead(upcoming, now)
         self._loader.read_ahead(lane, now)

@@ -1,6 +1,6 @@
 """Reading each result for what it says of its destination, and starting and ending blocks.
 
-Failures before MAIL are outages, and are handled here. `core/blame.py` decides about refusals.
+Failures before MAIL are outages, and are handled here. `core/pacing/blame.py` decides about refusals.
 """
 
 import math
@@ -12,11 +12,11 @@ from typing import Final
 import msgspec
 
 from relay.clock import Alarm, Clock
-from relay.core.blame import Advice, Offer
-from relay.core.blocks import SEVERAL, Block
-from relay.core.evidence import is_evidence
 from relay.core.keys import Key, Kind, route_named_by
 from relay.core.model import Action, Cause, EventType, Outcome, Recipient, Scope, Stage, Verdict
+from relay.core.pacing.blame import Advice, Offer
+from relay.core.pacing.blocks import SEVERAL, Block
+from relay.core.pacing.evidence import is_evidence
 from relay.core.units import format_time
 from relay.core.verdict import IN_TRANSACTION, UNEXPLAINED, is_hosts_own_failure, quotable, trouble
 from relay.delivery.attempt import Result, Stall

@@ -3,9 +3,9 @@
 from relay.config.settings import Settings
 from relay.core.model import Recipient
 from relay.delivery.attempt import Attempt
-from relay.scheduler.holds import Terms
 from relay.scheduler.lane import Batch, Lane
 from relay.scheduler.placement import Placement
+from relay.scheduler.restraints import Terms
 
 
 class Job:

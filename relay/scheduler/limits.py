@@ -6,7 +6,7 @@ from typing import Final
 import msgspec
 
 from relay.core.keys import Key
-from relay.core.rates import Budget
+from relay.core.pacing.rates import Budget
 from relay.core.units import Rate
 from relay.scheduler.placement import Cap
 from relay.scheduler.waits import Wait, Why

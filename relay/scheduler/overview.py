@@ -1,4 +1,4 @@
-"""What the scheduler holds, as an operator sees it. Each reason for a wait comes from `Holds.why_waiting`."""
+"""The queue as an operator sees it. Each reason for a wait comes from `Restraints.why_waiting`."""
 
 import asyncio
 import heapq
@@ -10,18 +10,18 @@ import msgspec
 
 from relay.clock import Clock
 from relay.config.settings import Settings
-from relay.core.blocks import Block
 from relay.core.keys import EVERYWHERE, NOWHERE, Key, Kind, route_named_by, route_site
 from relay.core.model import Outcome, Recipient
+from relay.core.pacing.blocks import Block
 from relay.delivery.attempt import Stall
 from relay.delivery.target import Router
 from relay.scheduler.backlog import Backlog
 from relay.scheduler.crew import Crew
-from relay.scheduler.holds import Holds, why_of
 from relay.scheduler.lane import Lane
 from relay.scheduler.overrides import Override
+from relay.scheduler.partition import Partition, View
 from relay.scheduler.placement import Placement, choices
-from relay.scheduler.share import Share, View
+from relay.scheduler.restraints import Restraints, why_of
 from relay.scheduler.waits import Wait, Why, last_outcome_for
 from relay.users.users import Hindrance
 
@@ -79,13 +79,13 @@ class Overview:
         router: Callable[[], Router],
         clock: Clock,
         backlog: Backlog,
-        holds: Holds,
+        restraints: Restraints,
         crew: Crew,
-        share: Callable[[], Share],
+        partition: Callable[[], Partition],
     ) -> None:
         self._settings, self._router, self._clock = settings, router, clock
-        self._backlog, self._crew, self._share = backlog, crew, share
-        self._own = View(backlog.lanes, holds, {})
+        self._backlog, self._crew, self._partition = backlog, crew, partition
+        self._own = View(backlog.lanes, restraints, {})
 
     # This relay's own.
 
@@ -95,17 +95,17 @@ class Overview:
         return self._blocks_on(self._own, lane) if lane else []
 
     def own_blocks(self) -> list[Block]:
-        return shown_blocks(self._own.holds.blocks, self._clock.now())
+        return shown_blocks(self._own.restraints.blocks, self._clock.now())
 
     def own_overrides(self) -> list[Override]:
-        return list(self._own.holds.overrides.values())
+        return list(self._own.restraints.overrides.values())
 
     def slow_connections(self) -> list[SlowConnection]:
         return [slow for _, slow in self._slow_by_job()]
 
     async def is_sending(self) -> bool:
         """Whether mail is on its way, or waits only for its pace. In a cluster the others take it over."""
-        if self._share().is_shared:
+        if self._partition().is_shared:
             return False
         async for lane in _lanes(self._own):
             is_free = not lane.waits or any(wait.why in (Why.SLOWED, Why.LIMITED) for wait in lane.waits)
@@ -116,7 +116,7 @@ class Overview:
     # The whole queue.
 
     async def load(self) -> Load:
-        waiting = await self._share().count_unfinished()
+        waiting = await self._partition().count_unfinished()
         return Load(self._backlog.total if waiting is None else waiting, self._crew.pool.open)
 
     async def queued_for(self, destination: str, mail_class: str = "") -> int:
@@ -145,13 +145,13 @@ class Overview:
             if any(wait.key == key for wait in self._waits_of(view, lane))
         ])  # fmt: skip
 
-    async def everything(self) -> Holds:
+    async def everything(self) -> Restraints:
         """All that can hold mail back, also where no mail waits. It is to look at only."""
-        return await self._share().all_holds() or self._own.holds
+        return await self._partition().all_restraints() or self._own.restraints
 
     async def absent_sources(self) -> set[str]:
         """The addresses that no relay can send from."""
-        return await self._share().absent([str(source.address) for source in self._settings().sources])
+        return await self._partition().absent([str(source.address) for source in self._settings().sources])
 
     async def blocks_from(self, source: str) -> list[Block]:
         """The outages and refusals that hold back only one of our addresses."""
@@ -169,7 +169,7 @@ class Overview:
         return sorted({one.site for one in targets if host in one.reach.removeprefix("mx:").split(",")})
 
     async def overrides(self) -> list[Override]:
-        return list((await self._view(())).holds.overrides.values())
+        return list((await self._view(())).restraints.overrides.values())
 
     async def standings(self, rows: Iterable[Recipient]) -> dict[int, Standing]:
         """By the row's id, for those that something keeps."""
@@ -202,14 +202,14 @@ class Overview:
         """How many recipients wait for each."""
         view, counts = await self._view(None), Counter[Hindrance]()
         async for lane in _lanes(view):
-            if hindrance := view.holds.hindrance(lane.key):
+            if hindrance := view.restraints.hindrance(lane.key):
                 counts[hindrance] += lane.count
         return counts
 
     async def last_errors(self, user: str | None) -> dict[str, Outcome]:
         """By lane, for those whose destination takes nothing. With a user: as that user may be told them."""
         view = await self._view(None)
-        if not (view.holds.blocks.outages or view.holds.blocks.blame):
+        if not (view.restraints.blocks.outages or view.restraints.blocks.blame):
             return {}
         return {
             lane.name: last_outcome_for(user, block)
@@ -237,18 +237,22 @@ class Overview:
             )
             return not is_shared and domains[key] == {name}
 
-        return [block for block in shown_blocks(view.holds.blocks, self._clock.now()) if is_named(block.key)]
+        return [
+            block for block in shown_blocks(view.restraints.blocks, self._clock.now()) if is_named(block.key)
+        ]
 
     async def destinations(
         self, search: str, start: int, limit: int, *, troubled_only: bool
     ) -> tuple[list[DestinationView], int]:
         """A page, troubled ones first and then by depth, and how many there are in all."""
         view, now = await self._view(None), self._clock.now()
-        holds = view.holds
-        blocks, slow = shown_blocks(holds.blocks, now), self.slow_connections()
+        restraints = view.restraints
+        blocks, slow = shown_blocks(restraints.blocks, now), self.slow_connections()
         ailing = {block.key.destination for block in blocks} | {one.site for one in slow}
         # A name that is listed only for its pause of one class counts only the mail of that class.
-        overridden = {(one.destination, one.mail_class) for one in holds.overrides.values() if not one.source}
+        overridden = {
+            (one.destination, one.mail_class) for one in restraints.overrides.values() if not one.source
+        }
         troubled = ailing | {name for name, _ in overridden}
 
         # There may be very many names, so the details are worked out only for those on the page.
@@ -256,7 +260,7 @@ class Overview:
         paused, overlapping = defaultdict[str, Counter[Override]](Counter), set[str]()
         full: dict[Key, float] = {}
         source_waits = defaultdict[str, dict[Key, Wait]](dict)
-        may_wait = self._settings().sources or any(one.budget.quotas for one in holds.limits.values())
+        may_wait = self._settings().sources or any(one.budget.quotas for one in restraints.limits.values())
         async for lane in _lanes(view):
             site, mail_class = self._site_of(view, lane) or lane.key.domain, lane.key.mail_class
             others = self._names(view, lane) & troubled
@@ -271,7 +275,7 @@ class Overview:
                 queued[name] += lane.count
             for wait in self._waits_of(view, lane)[:1] if others else ():
                 if wait.why is Why.PAUSED and wait.key.destination != site and not wait.key.source:
-                    paused[site][holds.overrides[wait.key]] += lane.count
+                    paused[site][restraints.overrides[wait.key]] += lane.count
             for wait in self._waits_of(view, lane) if may_wait else ():
                 if wait.why is Why.WARMING or (wait.key.source and wait.key.destination == EVERYWHERE):
                     source_waits[site][wait.key] = wait
@@ -294,7 +298,7 @@ class Overview:
         first = heapq.nsmallest(
             start + limit, ((name not in troubled, -queued[name], name) for name in listed)
         )
-        views = {name: _counted(name, lanes[name], holds) for _, _, name in first[start:]}
+        views = {name: _counted(name, lanes[name], restraints) for _, _, name in first[start:]}
         for name, shown in views.items():
             shown.overlaps, shown.paused_elsewhere = name in overlapping, paused[name]
             shown.slow = [one for one in slow if one.site == name]
@@ -302,20 +306,20 @@ class Overview:
         for block in blocks:
             if block.key.destination in views:
                 views[block.key.destination].blocks.append(block)
-        self._fill_in(views, holds, full, now)
+        self._fill_in(views, restraints, full, now)
         return list(views.values()), len(listed)
 
     def _fill_in(
-        self, views: dict[str, DestinationView], holds: Holds, full: dict[Key, float], now: float
+        self, views: dict[str, DestinationView], restraints: Restraints, full: dict[Key, float], now: float
     ) -> None:
-        for override in holds.overrides.values():
+        for override in restraints.overrides.values():
             if not override.source and (shown := views.get(override.destination)):
                 shown.overrides.append(override)
         for site in self._crew.sites.values():
             if shown := views.get(site.key.destination):
                 shown.connections += len(site.workers)
                 shown.most_connections += site.most_connections
-        for key, limit in holds.limits.items():
+        for key, limit in restraints.limits.items():
             if key.kind is not Kind.LIMIT and limit.cap.rates and (shown := views.get(key.destination)):
                 for quota in limit.budget.quotas:
                     used = quota.rate.count - quota.room(now)
@@ -323,7 +327,7 @@ class Overview:
                     shown.quotas.append(QuotaUse(str(quota.rate), used, full[key] if is_full else 0.0))
 
     async def _view(self, lanes: Iterable[str] | None) -> View:
-        return await self._share().view(lanes) or self._own
+        return await self._partition().view(lanes) or self._own
 
     async def _lanes_for(self, view: View, destination: str, mail_class: str) -> AsyncIterator[Lane]:
         async for lane in _lanes(view):
@@ -363,26 +367,26 @@ class Overview:
         return names
 
     def _waits_of(self, view: View, lane: Lane) -> tuple[Wait, ...]:
-        answer = view.holds.why_waiting(lane, self._choices(view, lane), self._clock.now())
+        answer = view.restraints.why_waiting(lane, self._choices(view, lane), self._clock.now())
         return () if isinstance(answer, Placement) else answer
 
     def _wait_of(self, view: View, lane: Lane) -> Wait | None:
         """Of a lane that may send, this gives the block whose probe or next turn it would be."""
         if waits := self._waits_of(view, lane):
             return waits[0]._replace(until=min(_expected(wait, lane, self._clock.now()) for wait in waits))
-        answer = view.holds.why_waiting(lane, self._choices(view, lane), now := self._clock.now())
+        answer = view.restraints.why_waiting(lane, self._choices(view, lane), now := self._clock.now())
         for block in shown_blocks(
-            view.holds.blocks_at(lane, answer if isinstance(answer, Placement) else None), now
+            view.restraints.blocks_at(lane, answer if isinstance(answer, Placement) else None), now
         ):
             return Wait(why_of(block, now), block.key, now, block)
         return None
 
     def _blocks_on(self, view: View, lane: Lane) -> list[Block]:
-        holds = view.holds
-        if not (holds.blocks.outages or holds.blocks.blame):
+        restraints = view.restraints
+        if not (restraints.blocks.outages or restraints.blocks.blame):
             return []
         found = [
-            block for one in self._choices(view, lane) or (None,) for block in holds.blocks_at(lane, one)
+            block for one in self._choices(view, lane) or (None,) for block in restraints.blocks_at(lane, one)
         ]
         return shown_blocks({block.key: block for block in found}.values(), self._clock.now())
 
@@ -392,13 +396,13 @@ def shown_blocks(blocks: Iterable[Block], now: float) -> list[Block]:
     return [block for block in blocks if block.closed or block.rate(now)]
 
 
-def _counted(name: str, lanes: Iterable[Lane], holds: Holds) -> DestinationView:
+def _counted(name: str, lanes: Iterable[Lane], restraints: Restraints) -> DestinationView:
     classes, domains = Counter[str](), Counter[str]()
     hindered = Counter[Hindrance]()
     for lane in lanes:
         classes[lane.key.mail_class] += lane.count
         domains[lane.key.domain] += lane.count
-        if hindrance := holds.hindrance(lane.key):
+        if hindrance := restraints.hindrance(lane.key):
             hindered[hindrance] += lane.count
     busiest = [domain for domain, count in domains.most_common(_DOMAINS_SHOWN) if count]
     return DestinationView(name, dict(classes.most_common()), hindered=hindered, domains=busiest)

@@ -8,8 +8,8 @@ import msgspec
 from relay.config.settings import Caps, Settings, Source
 from relay.core.keys import NOWHERE, Key, Kind, LaneKey, route_named_by
 from relay.core.model import Cause, Stage
+from relay.core.pacing.weights import in_order
 from relay.core.units import Rate
-from relay.core.weights import in_order
 from relay.delivery.target import Router, Target, ip_version, routes_of
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from relay.config.settings import Settings
-from relay.core.blocks import Block
 from relay.core.keys import EVERYWHERE, Kind, LaneKey, route_named_by, route_site
 from relay.core.model import Cause
+from relay.core.pacing.blocks import Block
 from relay.delivery.target import Router, routes_of
 
 

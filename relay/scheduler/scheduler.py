@@ -24,15 +24,15 @@ from relay.scheduler.controls import Controls
 from relay.scheduler.crew import Crew
 from relay.scheduler.dispatcher import Dispatcher
 from relay.scheduler.health import Health
-from relay.scheduler.holds import Holds
 from relay.scheduler.lane import LaneState
 from relay.scheduler.limits import Limits
 from relay.scheduler.loader import Loader
 from relay.scheduler.overrides import Overrides
 from relay.scheduler.overview import Overview
+from relay.scheduler.partition import Partition
 from relay.scheduler.placement import caps_of
 from relay.scheduler.reload import Difference
-from relay.scheduler.share import Share
+from relay.scheduler.restraints import Restraints
 from relay.scheduler.sweeper import Sweeper
 from relay.scheduler.waitlist import Waitlist
 from relay.store.change import Change
@@ -70,14 +70,14 @@ class Scheduler:
             return connector().router
 
         self._settings, self._connector, self._clock, self._store = settings, connector, clock, store
-        self.share = Share()  # A cluster puts its own here before `load`.
+        self.partition = Partition()  # A cluster puts its own here before `load`.
         self.agenda, self.sweep = Agenda(), Wakeup(clock)
         self.backlog = Backlog(
             store.writer, clock, self.agenda, self.sweep, lambda name: settings().mail_class(name).priority
         )
-        self.holds = Holds(settings, Overrides(), Blocks(rng), Limits(), users.hindrance)
+        self.restraints = Restraints(settings, Overrides(), Blocks(rng), Limits(), users.hindrance)
         self._waitlist = waitlist = Waitlist(clock, self.agenda)
-        self.health = Health(router, clock, rng, store.writer, self.holds.blocks, waitlist)
+        self.health = Health(router, clock, rng, store.writer, self.restraints.blocks, waitlist)
         attempts = Attempts(
             settings,
             clock,
@@ -85,7 +85,7 @@ class Scheduler:
             transitions,
             suppressions,
             self.backlog,
-            self.holds,
+            self.restraints,
             waitlist,
             self.health,
             users.return_host,
@@ -93,13 +93,15 @@ class Scheduler:
         self.crew = Crew(connector, clock, self.agenda, attempts, settings().delivery.connections)
         self._loader = Loader(store, clock, self.backlog, self.agenda)
         self.dispatcher = Dispatcher(
-            settings, router, clock, self.agenda, self.backlog, self._loader, self.holds, waitlist, attempts,
-            self.crew,
+            settings, router, clock, self.agenda, self.backlog, self._loader, self.restraints, waitlist,
+            attempts, self.crew,
         )  # fmt: skip
         self.overview = Overview(
-            settings, router, clock, self.backlog, self.holds, self.crew, lambda: self.share
+            settings, router, clock, self.backlog, self.restraints, self.crew, lambda: self.partition
         )
-        self.controls = Controls(clock, store, self.holds.overrides, waitlist, self.health, self.overview)
+        self.controls = Controls(
+            clock, store, self.restraints.overrides, waitlist, self.health, self.overview
+        )
         self._sweeper = Sweeper(
             clock,
             store,
@@ -126,15 +128,15 @@ class Scheduler:
             lane.disk_due = due
         after = ""
         while notes := await store.notes_after("block", now, after, _AT_ONCE):  # There may be very many.
-            self.holds.blocks.restore(notes)
+            self.restraints.blocks.restore(notes)
             after = max(notes)
-        self.holds.limits.restore(await store.notes_of_kind("quota", now))
-        self.holds.warm_ups.restore(await store.notes_of_kind("warm_up", now))
+        self.restraints.limits.restore(await store.notes_of_kind("quota", now))
+        self.restraints.warm_ups.restore(await store.notes_of_kind("warm_up", now))
         self._resume_outages(now)
 
     def _resume_outages(self, now: float) -> None:
         """Looking up and probing every dead domain at the start would be a storm of its own."""
-        settings, outages = self._settings(), self.holds.blocks.outages
+        settings, outages = self._settings(), self.restraints.blocks.outages
         # A lane whose probe is due does not stand in line for it. By this time, all are in their lines.
         lined_up_at = now + len(outages) // _LINED_UP_A_SECOND
         for key, outage in outages.items():
@@ -155,8 +157,8 @@ class Scheduler:
         self._sweeper.expires = True
         self.sweep.set()
         self.controls.start()
-        self.dispatcher.start(self.share)
-        self.share.start()
+        self.dispatcher.start(self.partition)
+        self.partition.start()
         self.agenda.mark_all(self.backlog.lanes.values())
 
     async def stop(self, timeout: float) -> None:
@@ -173,7 +175,7 @@ class Scheduler:
             if late:
                 effect = "their mail is tried again at the next start"
                 log.warning("stop.timed_out", abandoned=len(late), effect=effect)
-        await self.share.stop()
+        await self.partition.stop()
         await self._loader.close()
 
     async def close(self, timeout: float) -> None:
@@ -187,7 +189,7 @@ class Scheduler:
 
     @property
     def waits_only_for_receivers(self) -> bool:
-        parts = self.dispatcher, self._loader, self._sweeper, self.share, self._store
+        parts = self.dispatcher, self._loader, self._sweeper, self.partition, self._store
         no_alarm_is_due = (self._clock.next_alarm or NEVER) > self._clock.now()
         return all(part.idle for part in parts) and not self._retrying and no_alarm_is_due
 
@@ -206,8 +208,8 @@ class Scheduler:
             for worker in list(site.idle) if difference.concerns_site(site.key.destination) else ():
                 worker.assign(None)
         if difference.ways_out:
-            self.share.tidy()  # Other relays must hear which source addresses this one has.
-        self.health.probe_now(filter(difference.may_mend, self.holds.blocks))
+            self.partition.tidy()  # Other relays must hear which source addresses this one has.
+        self.health.probe_now(filter(difference.may_mend, self.restraints.blocks))
         self.agenda.has_work.set()
         task = asyncio.create_task(self._retry_what_may_be_mended(difference), name="reload")
         self._retrying.add(task)
@@ -232,15 +234,17 @@ class Scheduler:
         """Forget the lanes, sites, limits and blocks that no mail has needed for a while."""
         now = self._clock.now()
         for lane in [lane for lane in self.backlog.lanes.values() if not lane.count]:
-            if lane.state is LaneState.WAITING and not (lane.busy or lane.loading or self.share.is_shared):
+            if lane.state is LaneState.WAITING and not (
+                lane.busy or lane.loading or self.partition.is_shared
+            ):
                 self.dispatcher.drop(lane)  # All its mail expired or was cancelled while it waited.
             else:
                 self.backlog.drop_if_empty(lane)
         self.crew.forget_unused(now)
-        self.holds.limits.forget_unused(now)
-        self.holds.warm_ups.forget_unused(now)
+        self.restraints.limits.forget_unused(now)
+        self.restraints.warm_ups.forget_unused(now)
         self.health.tidy()
-        self.share.tidy()
+        self.partition.tidy()
         # Only a probe looks its domain up again, and one of the others may have moved to hosts that work.
         behind = (
             lane for key in self._waitlist.shared_outages() for lane in self._waitlist.lanes_behind(key)
@@ -259,7 +263,7 @@ class Scheduler:
             with contextlib.suppress(Exception):  # The action is stored, and a later sweep carries it out.
                 async with asyncio.timeout(_WAIT_FOR_REPLACEMENT):
                     await self._sweeper.carry_out(change.marked)
-                    await self.share.wait_for_owners(change.marked, briefly=True)
+                    await self.partition.wait_for_owners(change.marked, briefly=True)
 
     def is_full(self, domain: str, sender_domain: str, user: str) -> bool:
         if self.backlog.total < self._smallest_queue_cap:
@@ -282,9 +286,9 @@ class Scheduler:
         """
         store, change = self._store, Change(requests=[(number, action) for number in ids])
         await store.writer.commit(change, self.backlog.committed)
-        await self.share.take_unowned(change.marked)
+        await self.partition.take_unowned(change.marked)
         await self._sweeper.carry_out(change.marked)
-        unanswered = await self.share.wait_for_owners(change.marked)
+        unanswered = await self.partition.wait_for_owners(change.marked)
         leaves = EFFECTS[action].leaves
         applied = {row.id for row in change.marked if applies(action, row.state, row.reason)}
         pending = {one.recipient for one in await store.pending_actions_of(applied)}
@@ -303,8 +307,14 @@ class Scheduler:
         for lane in list(self.backlog.lanes.values()):
             lane.busy.clear()
             self.dispatcher.drop(lane)
-        blocks = self.holds.blocks
-        for known in (self.holds.overrides, self.holds.limits, blocks.outages, blocks.blame, self.crew.sites):
+        blocks = self.restraints.blocks
+        for known in (
+            self.restraints.overrides,
+            self.restraints.limits,
+            blocks.outages,
+            blocks.blame,
+            self.crew.sites,
+        ):
             known.clear()
         self.start()
 

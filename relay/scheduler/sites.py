@@ -3,7 +3,7 @@
 from typing import Final, Protocol
 
 from relay.core.keys import Key
-from relay.core.throttle import Throttle
+from relay.core.pacing.throttle import Throttle
 from relay.delivery.session import Session
 from relay.scheduler.job import Job
 from relay.scheduler.lane import Lane

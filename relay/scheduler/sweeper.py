@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from typing import Final
 
 from relay.clock import Clock
-from relay.core.blocks import Block
 from relay.core.keys import Kind, LaneKey
 from relay.core.model import Action, Cause, Content, Recipient, Stage
+from relay.core.pacing.blocks import Block
 from relay.core.verdict import trouble
 from relay.log import log
 from relay.queue.transitions import Transitions

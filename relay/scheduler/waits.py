@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from relay.core.blocks import Block
 from relay.core.keys import Key, LaneKey
 from relay.core.model import NEVER, Outcome, Stage
+from relay.core.pacing.blocks import Block
 from relay.users.users import Hindrance
 
 

@@ -1,4 +1,4 @@
-"""The table of how far each new source address has got at each site. `core/warm_up.py` has the rule."""
+"""How far each new source address has got at each site. `core/pacing/warm_up.py` has the rule."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -7,10 +7,10 @@ from typing import Final
 import msgspec
 
 from relay.config.settings import Settings
-from relay.core import warm_up
 from relay.core.keys import Key, Kind
 from relay.core.model import Outcome
-from relay.core.warm_up import DAY, Progress
+from relay.core.pacing import warm_up
+from relay.core.pacing.warm_up import DAY, Progress
 from relay.log import log
 from relay.scheduler.lane import Lane
 from relay.scheduler.placement import Placement

@@ -6,7 +6,7 @@ from typing import Final
 
 import msgspec
 
-from relay.core.rates import Allowance
+from relay.core.pacing.rates import Allowance
 from relay.store import keys, notes
 from relay.store.change import Change, Note
 from relay.store.database import Database

@@ -8,7 +8,7 @@ cluster.
 from typing import Final
 
 from relay.caching import Recent
-from relay.core.rates import Allowance
+from relay.core.pacing.rates import Allowance
 from relay.core.units import Rate
 from relay.store.change import Charge
 from relay.users.directory import Directory

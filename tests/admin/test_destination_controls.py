@@ -66,9 +66,9 @@ def test_what_is_kept_for_a_destination_goes_when_it_is_idle(relay):
         relay.send(f"ana@{domain}")
     relay.settle()
     scheduler = relay.app.scheduler
-    assert (len(relay.mail), len(scheduler.holds.limits)) == (5, 5)
+    assert (len(relay.mail), len(scheduler.restraints.limits)) == (5, 5)
     relay.advance("2h")
-    assert (len(scheduler.holds.limits), len(scheduler.backlog.lanes)) == (0, 0)
+    assert (len(scheduler.restraints.limits), len(scheduler.backlog.lanes)) == (0, 0)
 
 
 def test_a_delivered_event_says_how_the_mail_went(start_relay):

@@ -100,7 +100,7 @@ async def test_a_pause_whose_commit_was_not_heard_of_holds_here_too(linked, link
         await asyncio.gather(losing, linked.scheduler.controls.set_override(Override("one.test")))
     link.refuses = False
     await eventually(lambda: is_well(linked))
-    assert linked.scheduler.holds.overrides
+    assert linked.scheduler.restraints.overrides
 
 
 async def test_an_action_is_answered_although_the_database_goes_before_it_is_carried_out(linked, link, sink):
@@ -251,7 +251,7 @@ async def test_a_relay_that_has_gone_deaf_notices_and_catches_up(link, start, si
     link.drops_notices = False
 
     async def has_caught_up():
-        return deaf.scheduler.holds.overrides and deaf.store.listed.filled
+        return deaf.scheduler.restraints.overrides and deaf.store.listed.filled
 
     await eventually(has_caught_up)
     assert deaf.store.listed.might_have("gone@two.test")

@@ -25,7 +25,7 @@ async def command(relay, action, **request):
 
 
 async def knows_of_a_pause(relay):
-    return relay.scheduler.holds.overrides
+    return relay.scheduler.restraints.overrides
 
 
 @pytest.mark.parametrize(

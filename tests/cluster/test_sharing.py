@@ -75,7 +75,7 @@ async def test_pauses_and_suppressions_reach_every_relay(start, sink):
     await one.store.suppress([Suppressed("gone@two.test", Listing.MANUAL)])
 
     async def has_heard():
-        return other.store.listed.might_have("gone@two.test") and other.scheduler.holds.overrides
+        return other.store.listed.might_have("gone@two.test") and other.scheduler.restraints.overrides
 
     await eventually(has_heard)
     with pytest.raises(aiosmtplib.SMTPRecipientsRefused, match="suppressed"):

@@ -90,7 +90,9 @@ async def test_mail_waits_for_a_relay_with_its_address_and_says_so(start_with, s
 
     async def is_explained():
         story = await first.operations.call(catalog.SHOW, ShowMessage(queue_id=name))
-        return f"No running relay has our address {NEW}" in str(story) and first.scheduler.holds.elsewhere
+        return (
+            f"No running relay has our address {NEW}" in str(story) and first.scheduler.restraints.elsewhere
+        )
 
     await eventually(is_explained)
     await first.operations.call(catalog.PAUSE_SOURCE, PauseSource(source=NEW))

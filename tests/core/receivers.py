@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from relay.core.model import NEVER
-from relay.core.throttle import Throttle
+from relay.core.pacing.throttle import Throttle
 
 KINDS = ("bucket", "fixed", "sliding", "ban", "renewed ban", "changing", "strays", "recipients", "messages")
 

@@ -6,12 +6,12 @@ from random import Random
 import msgspec
 import pytest
 
-from relay.core.blame import Blame, Offer
-from relay.core.blocks import Block, Pick, Stock
 from relay.core.keys import ANY_MAIL, Key, Kind, Traits
 from relay.core.model import NEVER, Cause, Message, Outcome, Recipient, Scope, Stage, Verdict
-from relay.core.throttle import Throttle
-from relay.core.tries import Novelty, Tries
+from relay.core.pacing.blame import Blame, Offer
+from relay.core.pacing.blocks import Block, Pick, Stock
+from relay.core.pacing.throttle import Throttle
+from relay.core.pacing.tries import Novelty, Tries
 
 NOW = 1_800_000_000.0
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relay.config.settings import MailClass, durations
-from relay.core import retry
 from relay.core.ids import MOST_RECIPIENTS, Ids, first_id_at, parse_queue_id, queue_id
-from relay.core.rates import Allowance
+from relay.core.pacing import retry
+from relay.core.pacing.rates import Allowance
 from relay.core.units import Rate
 
 NOW = 1_800_000_000.0

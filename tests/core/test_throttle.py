@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from relay.core.model import NEVER
-from relay.core.throttle import Throttle
+from relay.core.pacing.throttle import Throttle
 from tests.core.receivers import KINDS, Bucket, Story, Unlimited, Window, play, random_story, share_used
 
 HOUR = 3600.0

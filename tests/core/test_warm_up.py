@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relay.core.model import Cause, Stage
+from relay.core.pacing.warm_up import DAY, USUAL_STEPS, Progress, after, allowance, as_of, forgotten_at
+from relay.core.pacing.weights import in_order, slot_count
 from relay.core.verdict import trouble
-from relay.core.warm_up import DAY, USUAL_STEPS, Progress, after, allowance, as_of, forgotten_at
-from relay.core.weights import in_order, slot_count
 
 START = 1_800_000_000.0
 BLOCKED, TOO_FAST = (

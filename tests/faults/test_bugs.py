@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from relay.delivery.transaction import Connection
+from relay.delivery import transaction
 from relay.queue import dsns as reports
 from relay.queue.transitions import Transitions
 from relay.scheduler.health import Health
@@ -41,7 +41,7 @@ def states(relay):
 
 
 def test_a_bug_in_one_delivery_defers_only_that_message(relay, mx, break_for, monkeypatch):
-    break_for(Connection, "_envelope", lambda _, sender, rows, outgoing: rows[0].message)
+    break_for(transaction, "envelope", lambda mail, _: mail.rows[0].message)
     relay.send("cursed@one.test", subject="Cursed")
     relay.send("other@one.test")
     relay.advance("10m")

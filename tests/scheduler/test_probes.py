@@ -73,6 +73,6 @@ def test_a_restart_does_not_probe_everything_at_once(start_relay, monkeypatch, s
 
 def test_an_outage_that_is_read_back_has_no_containers_of_its_own(relay, dead):
     relay.restart()
-    outages = relay.app.scheduler.holds.blocks.outages.values()
+    outages = relay.app.scheduler.restraints.blocks.outages.values()
     fields = [(one.senders, one.domains, one.mailboxes, one.jumped) for one in outages]
     assert len(fields) == 6 and len({id(field) for four in fields for field in four}) == 1

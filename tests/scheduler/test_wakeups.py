@@ -87,13 +87,13 @@ def test_a_stale_connection_costs_one_more_job(relay, monkeypatch):
 
 def test_a_bug_in_serving_a_site_is_logged_and_the_mail_still_goes(relay):
     relay.tolerate_bugs = True
-    holds = relay.app.scheduler.holds
+    restraints = relay.app.scheduler.restraints
 
     def broken(*_):
-        del holds.terms
+        del restraints.terms
         raise RuntimeError("bug")
 
-    holds.terms = broken
+    restraints.terms = broken
     relay.send()
     relay.advance("2m")
     assert (len(relay.log("site.not_served")), len(relay.mail)) == (1, 1)

@@ -189,4 +189,4 @@ def test_a_long_run_of_deferrals_is_an_objection_unless_the_server_is_broken(rel
 def test_a_site_that_got_little_mail_is_forgotten_after_its_day(relay, sink):
     day(relay, sink, 1)
     relay.call(relay.app.scheduler.tidy)
-    assert not relay.app.scheduler.holds.warm_ups.progress[NEW]
+    assert not relay.app.scheduler.restraints.warm_ups.progress[NEW]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from relay.cli.sendmail import main
+from relay.cli.sendmail.command import main
 from relay.config import sendmail as client_settings
 
 

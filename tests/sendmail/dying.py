@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from relay.cli.sendmail import main
+from relay.cli.sendmail.command import main
 
 EFFECTS = {"sendall", "pwrite", "utime", "fsync", "unlink", "rename", "fchmod", "writelines", "flush"}
 calls = itertools.count(1)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from relay.cli import sendmail_handover
+from relay.cli.sendmail import handover
 from relay.config.errors import SettingsError
 from relay.config.sendmail import load_sendmail
 from tests.clients.secured import PASSWORD, USER, password_hash, secured_settings
@@ -66,7 +66,7 @@ def test_a_relay_that_is_down_or_full_means_try_again(relay, run):
 
 def test_it_can_wait_for_a_relay_that_restarts(relay, run, monkeypatch):
     relay.stop()
-    monkeypatch.setattr(sendmail_handover, "sleep", lambda _: relay.start())
+    monkeypatch.setattr(handover, "sleep", lambda _: relay.start())
     assert run("a@x.test", settings='wait = "1m"') == (0, "", "")
     relay.wait_for_mail("a@x.test")
 
@@ -74,7 +74,7 @@ def test_it_can_wait_for_a_relay_that_restarts(relay, run, monkeypatch):
 def test_only_a_deferred_recipient_is_offered_again(relay, run, monkeypatch):
     server = relay.add_host("other.test")
     server.on("rcpt", "451 4.3.0 Later", None, to="b@x.test")
-    monkeypatch.setattr(sendmail_handover, "sleep", lambda _: None)
+    monkeypatch.setattr(handover, "sleep", lambda _: None)
     assert run("a@x.test", "b@x.test", url=f"smtp://{server.address}", settings='wait = "1m"').status == 0
     assert server.delivered == ["a@x.test", "b@x.test"]
 

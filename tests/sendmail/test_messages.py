@@ -5,7 +5,7 @@ import pwd
 
 import pytest
 
-from relay.cli import sendmail_message
+from relay.cli.sendmail import message
 
 LOGIN = pwd.getpwuid(os.getuid()).pw_name
 
@@ -152,7 +152,7 @@ def test_bad_input_gets_its_exit_code_and_queues_nothing(relay, run, arguments, 
 
 @pytest.mark.parametrize("arguments", [["a"], ["-i", "a"]])
 def test_endless_input_is_not_read_to_its_end(run, monkeypatch, arguments):
-    monkeypatch.setattr(sendmail_message, "LARGEST", 100)
+    monkeypatch.setattr(message, "LARGEST", 100)
     assert run(*arguments, stdin=b"y\n" * 1000)[::2] == (
         65,
         "sendmail: the message is larger than 100 bytes\n",

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from relay.cli import sendmail_handover
+from relay.cli.sendmail import handover
 from tests.sendmail.running import SCRIPTS, clean_environment
 
 OPENING = b"HELO app.test\r\nMAIL FROM:<app@x.test>\r\nRCPT TO:<root>\r\nDATA\r\n"
@@ -36,7 +36,7 @@ def test_a_relay_that_is_down_gives_4xx_and_a_failing_exit(relay, run):
 
 def test_it_can_wait_for_the_relay(relay, run, monkeypatch):
     relay.stop()
-    monkeypatch.setattr(sendmail_handover, "sleep", lambda _: relay.start())
+    monkeypatch.setattr(handover, "sleep", lambda _: relay.start())
     assert run("-bs", stdin=WHOLE, settings='wait = "1m"\ndomain = "x.test"').status == 0
     relay.wait_for_mail()
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from relay.cli import sendmail_connection
+from relay.cli.sendmail import connection
 from relay.config.sendmail import load_sendmail
 from relay.testing import Hang
 from tests.clients.secured import PASSWORD, USER, password_hash
@@ -96,7 +96,7 @@ def test_a_relay_that_defers_or_hangs_costs_no_mail(relay, run, spool, monkeypat
     server = relay.add_host("other.test")
     server.on(stage, reply)
     with monkeypatch.context() as patch:
-        patch.setattr(sendmail_connection, "_TIMEOUT_WITH_SPOOL", 0.05 if reply is Hang else 10)
+        patch.setattr(connection, "_TIMEOUT_WITH_SPOOL", 0.05 if reply is Hang else 10)
         assert run(*arguments, stdin=WHOLE, url=f"smtp://{server.address}")[::2] == (0, "")
     assert run("-q").status == 0 and sent(relay) == ["root@x.test"] and not os.listdir(spool)
 

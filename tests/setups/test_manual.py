@@ -9,7 +9,7 @@ import tomllib
 
 import pytest
 
-from relay.cli import sendmail
+from relay.cli.sendmail import command as sendmail
 from relay.config import defaults
 from relay.config.load import build_settings
 from relay.config.sendmail import Sendmail

@@ -10,7 +10,7 @@ from random import Random
 
 from relay.config.defaults import CLASSES
 from relay.config.settings import MailClass
-from relay.core import retry
+from relay.core.pacing import retry
 from relay.core.units import parse_duration
 from tests.core.receivers import Bucket, Window
 

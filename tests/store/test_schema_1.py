@@ -81,7 +81,7 @@ def test_history_a_learned_pace_and_a_webhooks_place_are_kept(relay, tmp_path):
         "deferred",
         "cancelled",
     ]
-    paces = {block.key.destination: block.rate(LEFT_AT) for block in relay.app.scheduler.holds.blocks}
+    paces = {block.key.destination: block.rate(LEFT_AT) for block in relay.app.scheduler.restraints.blocks}
     assert paces["mx:mx.slow.test"] == pytest.approx(1, rel=0.1)
     hook = {"url": "https://app.example.com/mail-events", "secret": "whsec_" + "A" * 32}
     store = relay.app.queue.store

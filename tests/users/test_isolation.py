@@ -48,6 +48,7 @@ def test_anothers_mail_is_not_listed_counted_named_or_changed(relay, admin):
         assert reply.status == 404 and b"of.b" not in reply.body
     assert a.request("POST", "/v1/queue/cancel", {}).status == 422
     assert a.post("/v1/queue/cancel", all=True, user="b")["matched"] == 1
+    assert [(event.user, event.reason) for event in relay.events("cancelled")] == [("a", "user")]
     assert admin.listed() == ["of.b@example.net"]
 
 

@@ -6,10 +6,10 @@ from relay.admin.operations.later_feedback import told
 from relay.admin.operations.outlooks import Outlook
 from relay.admin.operations.results import WaitsFor
 from relay.admin.operations.times import Present, roughly
-from relay.core.blocks import Block
 from relay.core.bounces.explain import explain
 from relay.core.ids import queue_id
 from relay.core.model import BY_USER, NEVER, Cause, Recipient, Stage, State
+from relay.core.pacing.blocks import Block
 from relay.core.suppression.rules import why_suppressed
 from relay.scheduler.overview import SlowConnection
 from relay.scheduler.waits import Wait, Why
@@ -81,7 +81,7 @@ def _ended(row: Recipient, outlook: Outlook, present: Present) -> str:
         tries = f", at attempt {row.attempts}" if row.attempts > 1 else ""
         return f"Delivered to {row.host} at {at}{tries}."
     if row.state is State.CANCELLED:
-        by = "a newer message with the same replace key" if row.reason == "replaced" else "an operator"
+        by = "a newer message with the same replace key" if row.reason == "replaced" else _who_asked(row)
         return f"Cancelled at {at} by {by}. No bounce was sent."
     text = f"Failed at {at}. {explain(row.cause, row.reason, row.status)}"
     if row.resent_as:
@@ -98,7 +98,7 @@ def _waiting(row: Recipient, outlook: Outlook, present: Present) -> str:
         when = f"at {at(due)}" if now < due < NEVER else "when its turn comes"
         return f"{why_suppressed(outlook.stop)}. Unless that entry is removed, it fails unsent {when}."
     if row.state is State.HELD:
-        by = "its user" if row.reason == BY_USER else "an operator"
+        by = _who_asked(row)
         return f"Held by {by}. It is not tried until it is released; the relay {gives_up}."
     wait, slow = standing.wait, standing.slow
     if standing.sending:
@@ -161,3 +161,7 @@ def _held_back(wait: Wait, present: Present) -> str:
         f"All such mail to {where} is waiting. {explain(block.last.cause or '')}{ours}"
         " The relay probes with one message at a time, and the first success releases the rest."
     )
+
+
+def _who_asked(row: Recipient) -> str:
+    return "its user" if row.reason == BY_USER else "an operator"

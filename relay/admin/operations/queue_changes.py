@@ -56,6 +56,7 @@ _FOR_A_USER: Final = {
     "retry": model.Action.WAKE,  # A back-off protects everyone's mail, so only an operator cuts it short.
     "hold": model.Action.USER_HOLD,
     "release": model.Action.USER_RELEASE,
+    "cancel": model.Action.USER_CANCEL,
 }
 
 

@@ -12,13 +12,13 @@ from relay.admin.operations.results import Lifted, Restraint, time_or_none
 from relay.admin.operations.times import parse_end
 from relay.config.errors import nearest
 from relay.config.settings import Settings
-from relay.core.blocks import Block
 from relay.core.keys import Key
 from relay.core.model import NEVER
+from relay.core.pacing.blocks import Block
 from relay.core.units import format_time
 from relay.scheduler import controls
-from relay.scheduler.holds import why_of
 from relay.scheduler.overrides import Override
+from relay.scheduler.restraints import why_of
 
 
 def end_of(duration: str | None, now: float) -> float:

@@ -21,15 +21,15 @@ from relay.clock import Clock
 from relay.config import settings as config
 from relay.config.errors import nearest
 from relay.config.values import IPAddress
-from relay.core import warm_up
 from relay.core.keys import EVERYWHERE
+from relay.core.pacing import warm_up
+from relay.core.pacing.warm_up import Progress
 from relay.core.units import Rate, format_time
-from relay.core.warm_up import Progress
 from relay.log import log
 from relay.scheduler.controls import Controls
-from relay.scheduler.holds import Holds
 from relay.scheduler.overrides import Override
 from relay.scheduler.overview import Overview, shown_blocks
+from relay.scheduler.restraints import Restraints
 
 _HELD_BACK: Final = ("paused", "absent", "limited")
 _NEW: Final = Progress()
@@ -43,12 +43,12 @@ class SourceOperations:
 
     async def list(self, request: ListSources) -> Sources:
         only = self._known(request.source) if request.source else ""
-        holds, absent = await self._overview.everything(), await self._overview.absent_sources()
+        restraints, absent = await self._overview.everything(), await self._overview.absent_sources()
         shown = []
         for source in self._settings().sources:
             if only in ("", source.address):
-                shown.append(one := self._without_sites(source, [*holds.overrides.values()], absent))
-                _add_sites(one, holds, request, self._clock.now())
+                shown.append(one := self._without_sites(source, [*restraints.overrides.values()], absent))
+                _add_sites(one, restraints, request, self._clock.now())
         return Sources(shown, format_time(self._clock.now()))
 
     async def held_back(self) -> Sequence[Source]:
@@ -121,18 +121,20 @@ class SourceOperations:
         )
 
 
-def _add_sites(shown: Source, holds: Holds, request: ListSources, now: float) -> None:
+def _add_sites(shown: Source, restraints: Restraints, request: ListSources, now: float) -> None:
     steps, search = shown.warm_up, request.search.lower()
-    restraints = defaultdict[str, list[Restraint]](list)
-    for block in shown_blocks([block for block in holds.blocks if block.key.source == shown.source], now):
-        restraints[block.key.destination].append(of_block(block, now))
-    known = holds.warm_ups.progress[shown.source] if steps else {}
+    at_site = defaultdict[str, list[Restraint]](list)
+    for block in shown_blocks(
+        [block for block in restraints.blocks if block.key.source == shown.source], now
+    ):
+        at_site[block.key.destination].append(of_block(block, now))
+    known = restraints.warm_ups.progress[shown.source] if steps else {}
     today = {
         site: warm_up.as_of(known.get(site, _NEW), steps, now)
-        for site in known.keys() | restraints.keys()
+        for site in known.keys() | at_site.keys()
         if search in site.lower()
     }
-    troubled = {site for site, progress in today.items() if progress.objection or site in restraints}
+    troubled = {site for site, progress in today.items() if progress.objection or site in at_site}
     for site in heapq.nsmallest(
         request.limit, today, key=lambda site: (site not in troubled, -today[site].used, site)
     ):
@@ -146,7 +148,7 @@ def _add_sites(shown: Source, holds: Holds, request: ListSources, now: float) ->
                 used=progress.used,
                 day_ends=format_time(progress.day_ends) if progress.day_ends > now else None,
                 objection=progress.objection,
-                restraints=restraints[site],
+                restraints=at_site[site],
             )
         )
     shown.total_sites, shown.troubled_sites = len(today), len(troubled)

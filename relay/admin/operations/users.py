@@ -23,7 +23,7 @@ from relay.config.errors import SettingsError
 from relay.config.render import plain, public_url
 from relay.config.settings import Settings, User
 from relay.config.tables import read_table
-from relay.core.rates import Allowance
+from relay.core.pacing.rates import Allowance
 from relay.core.replies.reply import clean_text
 from relay.core.units import format_time
 from relay.events.endpoints import signing_key

@@ -36,7 +36,7 @@ export const CAUSES = {
 };
 
 export const WHYS = {
-  held: "Held by an operator",
+  held: "Held by an operator or its user",
   paused: "Paused by an operator",
   scheduled: "Scheduled by its sender",
   limited: "At a rate or quota of ours",

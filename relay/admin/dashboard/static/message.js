@@ -151,15 +151,16 @@ function timeline({ events, recipients }) {
 
 function sentence({ type, host, cause, reason }) {
   const why = CAUSES[cause] ? ` (${CAUSES[cause]})` : "";
+  const who = reason === "user" ? "its user" : "an operator";
   const sentences = {
     accepted: "Accepted and stored",
     deferred: `Deferred${host ? ` by ${host}` : ""}${why}`,
     delayed: "Still not delivered when its delay notice fell due",
     delivered: host ? `Delivered to ${host}` : "Ended without being sent",
     failed: `${FAILURES[reason] ?? "Failed"}${why}`,
-    cancelled: reason === "replaced" ? "Replaced by a newer message" : "Cancelled by an operator",
-    held: "Held by an operator",
-    released: "Released by an operator",
+    cancelled: reason === "replaced" ? "Replaced by a newer message" : `Cancelled by ${who}`,
+    held: `Held by ${who}`,
+    released: `Released by ${who}`,
     suppressed: "The address was put on the suppression list",
     bounced: `Bounced after delivery${why}`,
     complained: "Reported as spam",

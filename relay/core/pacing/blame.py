@@ -16,12 +16,12 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-from relay.core.blocks import GREYLIST_WAIT, SEVERAL, Block
-from relay.core.evidence import Evidence, Suspect, is_evidence, shape_of
 from relay.core.keys import ANY_MAIL, Key, Kind, Traits
 from relay.core.model import Cause, Outcome, Recipient, Scope, Stage
-from relay.core.retry import LONGEST_NAMED_WAIT
-from relay.core.throttle import Throttle
+from relay.core.pacing.blocks import GREYLIST_WAIT, SEVERAL, Block
+from relay.core.pacing.evidence import Evidence, Suspect, is_evidence, shape_of
+from relay.core.pacing.retry import LONGEST_NAMED_WAIT
+from relay.core.pacing.throttle import Throttle
 from relay.core.verdict import quotable
 
 _BACKED_OFF: Final = (Cause.REPUTATION, Cause.ACCOUNT)  # Going slower does not help with these.

@@ -11,10 +11,10 @@ import socket
 from collections.abc import Iterator
 from typing import BinaryIO, Final
 
-from relay.cli.sendmail_connection import connected, refusal
-from relay.cli.sendmail_handover import attempts
-from relay.cli.sendmail_message import completed_recipient
-from relay.cli.sendmail_options import TRY_AGAIN, Failure
+from relay.cli.sendmail.connection import connected, refusal
+from relay.cli.sendmail.handover import attempts
+from relay.cli.sendmail.message import completed_recipient
+from relay.cli.sendmail.options import TRY_AGAIN, Failure
 from relay.config.sendmail import Sendmail
 from relay.core.address import BadAddress, envelope_address, split_path
 from relay.core.replies.reply import clean_text

@@ -5,9 +5,9 @@ import smtplib
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 
-from relay.cli.sendmail_connection import LONGEST_REPLY, connected, refusal
-from relay.cli.sendmail_message import Letter, completed_recipient
-from relay.cli.sendmail_options import TRY_AGAIN, Failure
+from relay.cli.sendmail.connection import LONGEST_REPLY, connected, refusal
+from relay.cli.sendmail.message import Letter, completed_recipient
+from relay.cli.sendmail.options import TRY_AGAIN, Failure
 from relay.config.sendmail import Sendmail
 from relay.core.address import BadAddress, envelope_address
 from relay.core.mime.wire import blocks

@@ -9,7 +9,7 @@ import ssl
 from collections.abc import Iterator
 from typing import Final
 
-from relay.cli.sendmail_options import TRY_AGAIN, Failure
+from relay.cli.sendmail.options import TRY_AGAIN, Failure
 from relay.config.sendmail import Sendmail
 from relay.core.address import parse_domain
 

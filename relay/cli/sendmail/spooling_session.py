@@ -2,13 +2,13 @@
 
 import os
 
-from relay.cli.sendmail_client import Submission
-from relay.cli.sendmail_connection import refusal
-from relay.cli.sendmail_handover import spool_the_rest
-from relay.cli.sendmail_message import LARGEST, Envelope, Letter, as_words
-from relay.cli.sendmail_options import Failure
-from relay.cli.sendmail_session import Session
-from relay.cli.sendmail_spool import Spool
+from relay.cli.sendmail.client import Submission
+from relay.cli.sendmail.connection import refusal
+from relay.cli.sendmail.handover import spool_the_rest
+from relay.cli.sendmail.message import LARGEST, Envelope, Letter, as_words
+from relay.cli.sendmail.options import Failure
+from relay.cli.sendmail.session import Session
+from relay.cli.sendmail.spool import Spool
 from relay.core.address import BadAddress, envelope_address
 from relay.core.mime.incoming import WireReader, split_head
 from relay.core.model import Content

@@ -7,10 +7,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Final
 
-from relay.cli.sendmail_client import Progress, Submission
-from relay.cli.sendmail_message import account
-from relay.cli.sendmail_options import TRY_AGAIN, Failure, say
-from relay.cli.sendmail_spool import Damaged, Spool, Spooled
+from relay.cli.sendmail.client import Progress, Submission
+from relay.cli.sendmail.message import account
+from relay.cli.sendmail.options import TRY_AGAIN, Failure, say
+from relay.cli.sendmail.spool import Damaged, Spool, Spooled
 from relay.config.sendmail import Sendmail, password_source
 from relay.core.replies.reply import clean_text
 from relay.core.units import format_time

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from relay.delivery.sources import why_unusable
 from relay.delivery.target import Target
-from relay.scheduler.holds import Holds
 from relay.scheduler.lane import Lane
+from relay.scheduler.restraints import Restraints
 from relay.store.change import Marked
 
 
@@ -14,11 +14,11 @@ class View(NamedTuple):
     """The whole queue, or the lanes of it that were asked for, to look at only."""
 
     lanes: Mapping[str, Lane]
-    holds: Holds
+    restraints: Restraints
     targets: Mapping[str, Target]  # By lane, where another relay has routed it.
 
 
-class Share:
+class Partition:
     is_shared = False
 
     @property
@@ -60,7 +60,7 @@ class Share:
         """Those of our source addresses that no relay has."""
         return set(filter(why_unusable, addresses))
 
-    async def all_holds(self) -> Holds | None:
+    async def all_restraints(self) -> Restraints | None:
         """None if this relay's own memory shows everything."""
         return None
 

@@ -15,10 +15,10 @@ from operator import attrgetter
 import msgspec
 
 from relay.config.settings import Settings
-from relay.core.blocks import Block, Pick, Stock
 from relay.core.keys import EVERYWHERE, FOREIGN_AUTHOR, NOWHERE, Key, Kind, LaneKey, Traits
 from relay.core.model import Cause, Recipient
-from relay.core.warm_up import is_lasting
+from relay.core.pacing.blocks import Block, Pick, Stock
+from relay.core.pacing.warm_up import is_lasting
 from relay.delivery.target import routes_of
 from relay.scheduler.blocks import Blocks
 from relay.scheduler.lane import Lane
@@ -43,7 +43,7 @@ class Terms(msgspec.Struct, frozen=True, gc=False):
     latest: int = 0  # The id of the message that probes ahead of its turn, if one does.
 
 
-class Holds:
+class Restraints:
     def __init__(
         self,
         settings: Callable[[], Settings],

@@ -22,8 +22,8 @@ from typing import BinaryIO, Final
 
 import msgspec
 
-from relay.cli.sendmail_client import Progress
-from relay.cli.sendmail_message import LARGEST, Envelope, Letter
+from relay.cli.sendmail.client import Progress
+from relay.cli.sendmail.message import LARGEST, Envelope, Letter
 from relay.core.mime.headers import mail_date
 from relay.core.mime.incoming import content_of
 from relay.core.replies.reply import clean_text

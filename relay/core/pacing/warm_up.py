@@ -10,8 +10,8 @@ from typing import Final
 
 import msgspec
 
-from relay.core.blocks import Block
 from relay.core.model import Cause, Outcome, Scope, Verdict
+from relay.core.pacing.blocks import Block
 from relay.core.verdict import IN_TRANSACTION
 
 DAY: Final = 86400.0

@@ -5,14 +5,14 @@ import sys
 from pathlib import Path
 from typing import Final, NoReturn
 
-from relay.cli.sendmail_client import Submission
-from relay.cli.sendmail_handover import keep_trying, spool_the_rest
-from relay.cli.sendmail_message import Letter, content_from, envelope_from, read_input
-from relay.cli.sendmail_options import TRY_AGAIN, USAGE, Failure, Options, read_options, say
-from relay.cli.sendmail_queue import QueueRun, list_spool
-from relay.cli.sendmail_session import Session
-from relay.cli.sendmail_spool import Spool
-from relay.cli.sendmail_spooling_session import SpoolingSession
+from relay.cli.sendmail.client import Submission
+from relay.cli.sendmail.handover import keep_trying, spool_the_rest
+from relay.cli.sendmail.message import Letter, content_from, envelope_from, read_input
+from relay.cli.sendmail.options import TRY_AGAIN, USAGE, Failure, Options, read_options, say
+from relay.cli.sendmail.queue import QueueRun, list_spool
+from relay.cli.sendmail.session import Session
+from relay.cli.sendmail.spool import Spool
+from relay.cli.sendmail.spooling_session import SpoolingSession
 from relay.config.environment import variables_for
 from relay.config.errors import SettingsError
 from relay.config.sendmail import find_spool, load_sendmail, relay_file

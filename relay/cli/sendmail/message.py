@@ -8,7 +8,7 @@ from typing import BinaryIO, Final
 
 import msgspec
 
-from relay.cli.sendmail_options import Failure, Options
+from relay.cli.sendmail.options import Failure, Options
 from relay.core.address import BadAddress, envelope_address
 from relay.core.mime.header_edits import without
 from relay.core.mime.header_encoding import ADDRESS_FIELDS, field, named_address

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Final
 
-from relay.core.blocks import SEVERAL, Block
 from relay.core.keys import ANY_MAIL, Traits
 from relay.core.model import Cause, Outcome, Recipient, Scope, Stage, Verdict
+from relay.core.pacing.blocks import SEVERAL, Block
 from relay.core.verdict import ABOUT_US, IN_TRANSACTION, UNEXPLAINED
 
 _MOST_SUSPECTS: Final = 2000

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from time import monotonic, sleep
 from typing import Final
 
-from relay.cli.sendmail_client import Progress, Submission
-from relay.cli.sendmail_options import TRY_AGAIN, Failure, say
-from relay.cli.sendmail_spool import Spool
+from relay.cli.sendmail.client import Progress, Submission
+from relay.cli.sendmail.options import TRY_AGAIN, Failure, say
+from relay.cli.sendmail.spool import Spool
 
 _FIRST_PAUSE: Final = 0.25
 _LONGEST_PAUSE: Final = 15.0

@@ -7,11 +7,11 @@ from typing import Any, Final, NamedTuple
 
 import msgspec
 
-from relay.core import retry
 from relay.core.keys import Key, Kind, Traits
 from relay.core.model import NEVER, Cause, Outcome, Scope, Stage
-from relay.core.throttle import Throttle
-from relay.core.tries import Novelty, Tries
+from relay.core.pacing import retry
+from relay.core.pacing.throttle import Throttle
+from relay.core.pacing.tries import Novelty, Tries
 
 SEVERAL: Final = 3  # So many different recipients must be refused before more than those are blamed.
 GREYLIST_WAIT: Final = 300.0
