@@ -100,4 +100,4 @@ def watched_aliases(settings: Settings) -> Watched[Aliases]:
         file = AliasesFile(paths[0], settings.hostname, paths) if paths else None
         return Aliases(settings.aliases, settings.hostname, file)
 
-    return Watched(paths, build, every=0 if paths else float("inf"))
+    return Watched(paths, build, every=0)

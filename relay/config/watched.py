@@ -46,7 +46,7 @@ class Watched(Generic[T]):
         self._value = build()
 
     def current(self) -> T:
-        if (now := time.monotonic()) - self._looked_at >= self._every:
+        if self._paths and (now := time.monotonic()) - self._looked_at >= self._every:
             if (seen := self._look()) != self._seen:
                 self._rebuild()
                 self._seen = seen

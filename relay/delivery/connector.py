@@ -2,8 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 from random import Random
 from typing import Final, Literal, NamedTuple
@@ -76,9 +75,11 @@ class Connector:
     ) -> AsyncGenerator[Candidate, None]:
         """In the order to try them. A probe ignores what is remembered of failures.
 
+        IPv4 comes first: receivers are stricter over IPv6, and most attempts then need no AAAA look-up.
         Why a host gave no address is added to `failures`.
         """
         ours = str(source.address) if source else "", (source and source.hostname) or self._settings.hostname
+        versions: tuple[Literal[4, 6], ...] = (4, 6) if not source else (6,) if ":" in ours[0] else (4,)
         hosts = self._hosts(target, probe)
         for host, port in hosts:
             try:
@@ -87,10 +88,23 @@ class Connector:
             except DnsTrouble as error:
                 failures.append(_no_address(f"DNS failed: {error}", Scope.DOMAIN))
                 continue
-            async with aclosing(self._addresses(target, host, port, ours[0], probe, failures)) as addresses:
-                async for address, is_only in addresses:
-                    handshake = Handshake(self._tools, target, host, port, dane, *ours)
-                    yield Candidate(host, (address, port), handshake, len(hosts) > 1 or not is_only)
+            before, any_found = len(failures), False
+            for version in versions:
+                try:
+                    found = await self._look_up(target, host, version, probe)
+                except DnsTrouble as error:
+                    failures.append(_no_address(f"DNS failed: {error}"))
+                    continue
+                any_found |= bool(found)
+                for address in found if len(found) < 2 else self._best_of(found, port):
+                    if target.route or self._is_allowed(address):
+                        handshake = Handshake(self._tools, target, host, port, dane, *ours)
+                        yield Candidate(host, (address, port), handshake, len(hosts) > 1 or len(found) > 1)
+                    else:
+                        failures.append(_guarded(host, address))
+            if len(failures) == before and not any_found:
+                which = f" for {ours[0]}" if source else ""
+                failures.append(_no_address(f"The mail server {host} has no address{which}"))
 
     def note_ill(self, host: str, place: tuple[str, int]) -> None:
         """The host goes last for a while."""
@@ -118,37 +132,9 @@ class Connector:
     def _is_dead(self, place: tuple[str, int]) -> bool:
         return self._dead_until.get(place, 0.0) > self._clock.now()
 
-    async def _addresses(
-        self, target: Target, host: str, port: int, source: str, fresh: bool, failures: list[Outcome]
-    ) -> AsyncGenerator[tuple[str, bool], None]:
-        """IPv4 first: receivers are stricter over IPv6, and most attempts then need no AAAA look-up.
-
-        With each address comes whether it is the host's only one of its kind.
-        """
-        versions: tuple[Literal[4, 6], ...] = (4, 6) if not source else (6,) if ":" in source else (4,)
-        before, any_found = len(failures), False
-        for version in versions:
-            try:
-                found = list(await self._look_up(target, host, version, fresh))
-            except DnsTrouble as error:
-                failures.append(_no_address(f"DNS failed: {error}"))
-                continue
-            any_found |= bool(found)
-            if len(found) > 1:
-                self._rng.shuffle(found)
-                found.sort(key=lambda address: self._is_dead((address, port)))
-            for address in found[:_MOST_OF_ONE_HOST]:
-                if target.route or self._is_allowed(address):
-                    yield address, len(found) == 1
-                else:
-                    words = f"The mail server {host} is at {address}, outside delivery.allow_networks"
-                    failures.append(
-                        trouble(Stage.DNS, Cause.BAD_DOMAIN, "5.4.4", words, verdict=Verdict.DOUBT)
-                    )
-        if len(failures) == before and not any_found:
-            failures.append(
-                _no_address(f"The mail server {host} has no address{source and f' for {source}'}")
-            )
+    def _best_of(self, addresses: Sequence[str], port: int) -> list[str]:
+        shuffled = self._rng.sample(addresses, len(addresses))
+        return sorted(shuffled, key=lambda address: self._is_dead((address, port)))[:_MOST_OF_ONE_HOST]
 
     async def _look_up(
         self, target: Target, host: str, version: Literal[4, 6], fresh: bool
@@ -178,3 +164,8 @@ class Connector:
 
 def _no_address(words: str, scope: Scope = Scope.HOSTS) -> Outcome:
     return trouble(Stage.DNS, Cause.DNS, "4.4.3", words, scope=scope)
+
+
+def _guarded(host: str, address: str) -> Outcome:
+    words = f"The mail server {host} is at {address}, outside delivery.allow_networks"
+    return trouble(Stage.DNS, Cause.BAD_DOMAIN, "5.4.4", words, verdict=Verdict.DOUBT)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Container
-from contextlib import aclosing
 from typing import Final, NamedTuple
 
 import msgspec
@@ -49,7 +48,8 @@ class Dialer:
         self._trying: dict[asyncio.Task[Connection], Candidate] = {}
         self._failures: list[Outcome] = []
         self._too_late: list[asyncio.Task[Connection]] = []  # Started after the host that was chosen.
-        self._news = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Future[None] = self._loop.create_future()
         self._hurried = self._given_up = False
 
     def _waiting_for(self) -> tuple[str, Stage]:
@@ -60,33 +60,36 @@ class Dialer:
     def hurry(self) -> None:
         """Start on the next host too, and use whichever is ready first."""
         self._hurried = True
-        self._news.set()
+        self._tell()
 
     def give_up(self) -> None:
         self._given_up = True
-        self._news.set()
+        self._tell()
+
+    def _tell(self, _: object = None) -> None:
+        if not self._news.done():
+            self._news.set_result(None)
 
     async def connect(self) -> Connection | Outcome:
         tried = 0
         found = self._connector.candidates(self._target, self._source, self._failures, probe=self._probe)
         try:
-            async with aclosing(found):
-                while not self._given_up:
-                    candidate = await anext(found, None) if tried < _MOST_ADDRESSES else None
-                    if candidate and candidate.place in self._avoid:
-                        continue
-                    if candidate:
-                        tried += 1
-                        self._start(candidate)
-                    elif not self._trying:
-                        break
-                    elif self._hurried:
-                        self._all_silent(*self._waiting_for())
-                    self._hurried = False
-                    await self._news.wait()
-                    self._news.clear()
-                    if connection := self._take_ready():
-                        return connection
+            while not self._given_up:
+                candidate = await anext(found, None) if tried < _MOST_ADDRESSES else None
+                if candidate and candidate.place in self._avoid:
+                    continue
+                if candidate:
+                    tried += 1
+                    self._start(candidate)
+                elif not self._trying:
+                    break
+                elif self._hurried:
+                    self._all_silent(*self._waiting_for())
+                self._hurried = False
+                await self._news
+                self._news = self._loop.create_future()
+                if connection := self._take_ready():
+                    return connection
             self._failures += [self._too_slow(candidate) for candidate in self._trying.values()]
             return self._sum_up(complete=tried < _MOST_ADDRESSES)
         finally:
@@ -95,12 +98,11 @@ class Dialer:
                     self._connector.note_ill(candidate.host, candidate.place)
                 task.cancel()
                 task.add_done_callback(_hang_up)
+            await found.aclose()
 
     def _start(self, candidate: Candidate) -> None:
-        task = asyncio.create_task(
-            candidate.handshake.open(candidate.place[0]), name=f"dial {candidate.host}"
-        )
-        task.add_done_callback(lambda _: self._news.set())
+        task = self._loop.create_task(candidate.handshake.open(candidate.place[0]))
+        task.add_done_callback(self._tell)
         self._trying[task] = candidate
 
     def _take_ready(self) -> Connection | None:

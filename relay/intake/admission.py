@@ -99,7 +99,7 @@ class Admission:
             raise Refused(451, "4.3.2", "The relay is draining its queue and takes no new mail")
         if not self.has_room(size):
             raise Refused(*NO_SPACE)
-        envelope = Envelope(client, sender)
+        envelope = Envelope(client, sender, domain_of(sender))
         if client.user:
             self.permissions.begin(envelope)
         return envelope
@@ -180,7 +180,7 @@ class Admission:
                 options = Options(steering.metadata, steering.send_at, envelope.envid, envelope.ret)
             if client.user:
                 author = self._checked_author(envelope, head, mail_class)
-                if author not in (FOREIGN_AUTHOR, domain_of(envelope.sender)):
+                if author not in (FOREIGN_AUTHOR, envelope.sender_domain):
                     options = msgspec.structs.replace(options, author_checked=True)
             wants_link = mail_class in settings.unsubscribe.classes and envelope.sender
             if wants_link and field_value(head.fields, b"list-unsubscribe") is None:
@@ -233,7 +233,7 @@ class Admission:
         name = envelope.client.user
         if self.permissions.may_be_author(name, head):
             return head.author
-        router, sender_domain = self._router(), domain_of(envelope.sender)
+        router, sender_domain = self._router(), envelope.sender_domain
         routes = (
             router.route_for(domain_of(to), mail_class, sender_domain, name) for to in envelope.addressees
         )
@@ -272,7 +272,7 @@ class Admission:
 
     def _obey_suppressions(self, envelope: Envelope, mail_class: str) -> Refused | None:
         """Gives the refusal for the whole message, if no recipient is left."""
-        now, sender_domain = self._clock.now(), domain_of(envelope.sender)
+        now, sender_domain = self._clock.now(), envelope.sender_domain
         for address, entries in envelope.listed.items():
             if address in envelope.addressees and (
                 entry := first_stop(entries, now, sender_domain, mail_class)

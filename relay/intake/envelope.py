@@ -30,6 +30,7 @@ class Client(msgspec.Struct):
 class Envelope(msgspec.Struct):
     client: Client
     sender: str
+    sender_domain: str
     envid: str = ""
     ret: str = ""
     named: set[str] = set()  # As the client gave them, in lower case, with those refused for good.

@@ -81,10 +81,8 @@ class RecipientChecks:
 
     async def _add(self, envelope: Envelope, text: str, notify: str, orcpt: str) -> None:
         settings, client = self._settings(), envelope.client
-        if (
-            len(envelope.addressees) >= min(settings.limits.recipients, envelope.most_recipients)
-            or envelope.answers
-        ):
+        count = len(envelope.addressees)
+        if count >= settings.limits.recipients or count >= envelope.most_recipients or envelope.answers:
             raise _too_many()
         try:
             address = envelope_address(text, settings.hostname)
@@ -96,13 +94,13 @@ class RecipientChecks:
             envelope.addressees[shown], envelope.doomed[shown] = Addressee(shown, notify), refusal
             return
         named, is_for_loop = address, bool(settings.feedback.domain) and is_loop_address(address, settings)
-        if envelope.addressees and is_for_loop != envelope.is_for_loop:
+        if count and is_for_loop != envelope.is_for_loop:
             raise _too_many()
         if is_for_loop:
             envelope.is_for_loop, address = True, str(settings.postmaster or address)
         elif settings.postmaster and address.lower() == f"postmaster@{settings.hostname}":
             address = str(settings.postmaster)  # RFC 5321 §4.5.1: from anyone.
-        elif self._takes_bounces(domain_of(address)) and await self._is_return_path(envelope, address):
+        elif self._takes_bounces(address, settings) and await self._is_return_path(envelope, address):
             address = envelope.answers[0].message.sender
         elif not client.trusted:
             self._turned_away.note(Ground.UNTRUSTED, client.address, self._clock.now())
@@ -117,26 +115,30 @@ class RecipientChecks:
             envelope.addressees[address] = Addressee(address, "NEVER")
             envelope.discarded += (address,)
             return
-        if len(envelope.addressees) + len(targets) > MOST_RECIPIENTS:
+        if count + len(targets) > MOST_RECIPIENTS:
             raise _too_many()
         for target in targets if client.trusted and not envelope.is_report else ():
             try:
-                await self._check(envelope, target)
+                await self._check(envelope, target, settings)
             except Refused as refusal:
                 if refusal.is_temporary:
                     raise
                 refusals[target] = refusal
-        if len(refusals) == len(targets) and not client.accepts_bad_recipients:
-            raise refusals[targets[0]]
+        if refusals:
+            if len(refusals) == len(targets) and not client.accepts_bad_recipients:
+                raise refusals[targets[0]]
+            envelope.doomed.update(refusals)
         for target in targets:
             envelope.addressees.setdefault(
                 target, Addressee(target, notify, orcpt, "" if target == named else named)
             )
-        envelope.doomed.update(refusals)
 
-    def _takes_bounces(self, domain: str) -> bool:
+    def _takes_bounces(self, address: str, settings: Settings) -> bool:
         """A registered domain may have had other hosts for return paths before. The seal decides."""
-        return domain == self._settings().feedback.domain or self._directory.domain_over(domain) is not None
+        if not (settings.feedback.domain or self._directory.domains):
+            return False
+        domain = domain_of(address)
+        return domain == settings.feedback.domain or self._directory.domain_over(domain) is not None
 
     async def _is_return_path(self, envelope: Envelope, address: str) -> bool:
         named = read_return_path(self._store.secret, address)
@@ -149,8 +151,8 @@ class RecipientChecks:
             raise Refused(550, "5.1.1", "The message that this address names is no longer known")
         return True
 
-    async def _check(self, envelope: Envelope, address: str) -> None:
-        settings, domain, sender_domain = self._settings(), domain_of(address), domain_of(envelope.sender)
+    async def _check(self, envelope: Envelope, address: str, settings: Settings) -> None:
+        domain, sender_domain = domain_of(address), envelope.sender_domain
         if not self._store.listed.is_empty and (listed := await self._suppressions.entries_of([address])):
             envelope.listed |= listed
             if entry := first_stop(listed[address], self._clock.now(), sender_domain, None):

@@ -208,7 +208,8 @@ class Crew:
         site.workers.discard(worker)
         self.workers.discard(worker)
         self.pool.open -= site.key.destination != NOWHERE
-        self._wake(site)
+        if site.lanes.size or self.pool.waiting(Need.OTHER) or len(self.sites) > MANY_LANES:
+            self._wake(site)
 
     def _wake(self, site: Site) -> None:
         self._dirty[site] = None
