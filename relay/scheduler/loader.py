@@ -16,6 +16,7 @@ from relay.store.store import Store
 
 _READ_AHEAD: Final = 200
 _SHORT_READ: Final = 50
+_LONGEST_READ: Final = 1000
 LANES_A_READ: Final = 32
 _PAUSE_AFTER_FAULT: Final = 1.0
 
@@ -65,11 +66,8 @@ class Loader:
 
     async def _load(self, lanes: dict[Lane, Sequence[str]]) -> None:
         backlog, now = self._backlog, self._clock.now()
-        limit = _SHORT_READ if backlog.crowded or len(lanes) > 4 else _READ_AHEAD
-        wanted = [
-            Wanted(lane.name, _SHORT_READ if not_to else limit, [*lane.waiting, *lane.busy], not_to)
-            for lane, not_to in lanes.items()
-        ]
+        is_short = backlog.crowded or len(lanes) > 4
+        wanted = [_wanted(lane, not_to, is_short=is_short) for lane, not_to in lanes.items()]
         # These are set before the read, so that a row which goes to disk meanwhile sets them back.
         for lane, not_to in lanes.items():
             if not_to:
@@ -94,3 +92,10 @@ class Loader:
                 batches.setdefault((own, row.message.id), []).append(row)
         for (lane, number), rows in batches.items():
             backlog.add(lane, Batch(rows, loaded.contents.get(number)))
+
+
+def _wanted(lane: Lane, not_to: Sequence[str], *, is_short: bool) -> Wanted:
+    """A read must step over the rows that are in memory, so it takes about as many again."""
+    in_memory = [*lane.waiting, *lane.busy]
+    limit = _SHORT_READ if is_short or not_to else min(max(_READ_AHEAD, len(in_memory)), _LONGEST_READ)
+    return Wanted(lane.name, limit, in_memory, not_to)
