@@ -20,6 +20,7 @@ from relay.core.replies.reply import Reply, clean_text
 TIMED_OUT: Final = "did not answer in time"
 _BLOCK: Final = 512 * 1024
 _PAST_HIGH_WATER: Final = 128 * 1024  # More than a transport buffers before it makes `drain` wait.
+_LONGEST_TIMER: Final = 30.0  # Under the usual timeouts, so that a shorter one seldom needs a new timer.
 _LONGEST_REPLY: Final = 32 * 1024
 _REPLY_LINE: Final = re.compile(rb"[2-5][0-9][0-9](?:[ \t-]|\s*$)")
 _REPEATED_STATUS: Final = re.compile(r"\n[245]\.[0-9]{1,3}\.[0-9]{1,3}\b *")
@@ -242,8 +243,8 @@ class ClientProtocol(SMTPProtocol):
     def _set_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer_due = self._deadline
-        self._timer = self._running_loop.call_at(self._deadline, self._on_timer)
+        self._timer_due = min(self._deadline, self.loop_time() + _LONGEST_TIMER)
+        self._timer = self._running_loop.call_at(self._timer_due, self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer = None
