@@ -78,7 +78,7 @@ class Session:
         finally:
             self._attempt = None
             self._tried.clear()
-            if not self._next and self.connection and self.connection.early_mail:
+            if not self._next and self.connection and self.connection.has_early_envelope:
                 self.abort()  # The host is waiting for a body that will not come.
             if self._spare or self.stall:
                 self._drop_spare()
@@ -158,7 +158,7 @@ class Session:
 
     def _open_connection(self, attempt: Attempt) -> Connection | None:
         connection = self.connection
-        if connection and connection.early_mail and not connection.protocol.broken:
+        if connection and connection.has_early_envelope and not connection.protocol.broken:
             return connection
         suits = self.is_connected_for(attempt.target, attempt.source, attempt.messages_per_connection)
         if connection and suits and not connection.cannot_take(attempt.message.size, attempt.international):

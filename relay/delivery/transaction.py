@@ -75,9 +75,9 @@ class Connection:
         return self.protocol.is_quiet and not self._sent_early
 
     @property
-    def early_mail(self) -> Mail | None:
-        """Its envelope has been sent, so the host will take nothing else on this connection."""
-        return self._sent_early[0] if self._sent_early else None
+    def has_early_envelope(self) -> bool:
+        """If so, the host will take no other message on this connection."""
+        return self._sent_early is not None
 
     def serves(self, target: Target, source: str) -> bool:
         """Whether it is still open, and meets this target's policy."""

@@ -180,9 +180,8 @@ class Crew:
         site = worker.site
         site.busy += 1
         self._check_by(self._clock.now() + PATIENCE)
-        if (
-            site.lanes.size and site.busy < site.cap
-        ):  # Its last success may have earned the site another worker.
+        # Its last success may have earned the site another worker.
+        if site.lanes.size and site.busy < site.cap:
             self._wake(site)
 
     def may_idle(self, worker: Worker) -> bool:

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 from relay.core.model import Content
 from relay.store.change import Arrival
 from relay.store.database import Columns, Database, MissingBody
+from relay.store.files import as_stored
 
 LARGEST_INLINE: Final = 256 * 1024
 _COLUMNS: Final = Columns(
@@ -17,8 +18,7 @@ _COLUMNS: Final = Columns(
 
 
 def _checksum(head: bytes, body: bytes) -> int:
-    """Never zero, which stands for a body that was stored without one. It fits a signed 64-bit column."""
-    return xxh3_64_intdigest(body, xxh3_64_intdigest(head)) >> 1 or 1
+    return as_stored(xxh3_64_intdigest(body, xxh3_64_intdigest(head)))
 
 
 def insert(db: Database, arrivals: Sequence[Arrival]) -> None:

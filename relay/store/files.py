@@ -32,6 +32,11 @@ def remove(*paths: str) -> None:
             os.unlink(path)
 
 
+def as_stored(digest: int) -> int:
+    """Never zero, which stands for a body that was stored without one. It fits a signed 64-bit column."""
+    return digest >> 1 or 1
+
+
 class Checksum:
     """Of a file, taken piece by piece."""
 
@@ -41,8 +46,7 @@ class Checksum:
 
     @property
     def value(self) -> int:
-        """Never zero, which stands for a body that was stored without one. It fits a signed 64-bit column."""
-        return self._digest.intdigest() >> 1 or 1
+        return as_stored(self._digest.intdigest())
 
 
 def _append(path: str, pieces: list[bytes], checksum: Checksum | None) -> None:

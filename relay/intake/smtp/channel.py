@@ -99,16 +99,18 @@ class Channel(SMTP):
 
     async def _next_command(self) -> bytes | None:
         """None for a line that is too long, which is read to its end and dropped."""
-        while (line := self._buffered_command()) is None and len(
-            self._input
-        ) - self._taken <= _LONGEST_COMMAND + 1:
+        while (line := self._buffered_command()) is None:
+            if len(self._input) - self._taken > _LONGEST_COMMAND + 1:
+                await self._skip_line()
+                break
             await self._more_input()
-        if line is None:
-            while (end := self._input.find(b"\n", self._taken)) < 0:
-                self._taken = len(self._input)
-                await self._more_input()
-            self._taken = end + 1
         return line
+
+    async def _skip_line(self) -> None:
+        while (end := self._input.find(b"\n", self._taken)) < 0:
+            self._taken = len(self._input)
+            await self._more_input()
+        self._taken = end + 1
 
     async def _refuse_line(self, line: bytes | None) -> None:
         if line is None:
