@@ -16,8 +16,8 @@ from random import Random
 
 import atheris  # type: ignore[import-untyped]
 import click
-import dns.exception
 import dns.message
+import dns.name
 import dns.rrset
 from dns.rdatatype import MX, TLSA, TXT, A
 
@@ -40,6 +40,7 @@ with atheris.instrument_imports(include=["relay"]):
     from relay.core.suppression.csv_files import Entry, read_suppressions, write_suppressions
     from relay.core.verdict import Circumstances, refusal
     from relay.delivery.dns.answers import BadReply, answer_in
+    from relay.delivery.dns.replies import read_reply
     from relay.delivery.protocol import ClientProtocol, cleaned
 
 Target = Callable[[bytes], None]
@@ -234,13 +235,12 @@ def _dns_reply(kind: str, value: str) -> bytes:
 
 @target(*map(_dns_reply, ("MX", "A", "TXT", "TLSA"), ("10 mx.two.test.", "192.0.2.1", '"a" "b"', "3 1 0 00")))
 def dns_replies(data: bytes) -> None:
-    for kind in (MX, A, TXT, TLSA):
-        with suppress(BadReply, dns.exception.DNSException):
-            reply = dns.message.from_wire(b"id" + data, continue_on_error=True)
-            if [asked.rdtype for asked in reply.question] == [kind]:
-                answer = answer_in(reply, kind)
-                hosts = [name for _, name in answer.records] if kind == MX else []
-                assert not re.search(r"[^!-~]", "".join([answer.canonical, *hosts]))
+    name = dns.name.from_text("one.test.")
+    for kind in (MX, A, TXT, TLSA) if len(data) >= 10 else ():
+        with suppress(BadReply):
+            answer = answer_in(read_reply(b"id" + data, (name.to_wire() or b"") + bytes(4), kind), name, kind)
+            hosts = [name for _, name in answer.records] if kind == MX else []
+            assert not re.search(r"[^!-~]", "".join([answer.canonical, *hosts]))
 
 
 @target(b"1h30m 2.5s", b"50MB", b"100/s", b"2027-03-01T09:00:00.5+01:00", b"[::1]:25")

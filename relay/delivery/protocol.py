@@ -133,7 +133,7 @@ class ClientProtocol(SMTPProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.abort("dropped the connection")
-        super().connection_lost(None)
+        self.transport = None
 
     def abort(self, why: str = "was hung up on") -> None:
         """Unlike a close, this does not wait for a stalled peer to take what is buffered."""

@@ -24,11 +24,13 @@ class Agenda:
         self.crowd: deque[Lane] = deque()  # Marked all at once, so they must not hold up the others.
         self.has_work = asyncio.Event()
 
-    def mark(self, lane: Lane) -> None:
+    def mark(self, lane: Lane, *, wake: bool = True) -> None:
+        """Nothing need wake the dispatcher for what a commit brings, since it runs after each commit."""
         if not lane.is_dirty:
             lane.is_dirty = True
             self.lanes.append(lane)
-            self.has_work.set()
+            if wake:
+                self.has_work.set()
 
     def mark_all(self, lanes: Iterable[Lane]) -> None:
         self.crowd.extend(sorted(lanes, key=lambda lane: -lane.priority))

@@ -170,7 +170,7 @@ class Backlog:
             else:
                 lane.newest_mail = max(lane.newest_mail, now)
                 self.add(lane, Batch(rows, arrival.content if self._bytes < _MOST_BYTES else None))
-                self._agenda.mark(lane)
+                self._agenda.mark(lane, wake=False)
 
     def add(self, lane: Lane, batch: Batch, *, first: bool = False) -> None:
         lane.window.insert(0 if first else len(lane.window), batch)

@@ -30,6 +30,13 @@ class Blocks:
     def blame_at(self, site: Key) -> Blame:
         return self.blame.get(site) or self.blame.setdefault(site, Blame(site, self._rng))
 
+    def has_any_at(self, placement: Placement) -> bool:
+        """Whether anything is known against this way out, for any mail."""
+        outages = self.outages
+        if outages and (placement.hosts in outages or placement.domain in outages):
+            return True
+        return placement.site in self.blame if self.blame else False
+
     def outages_of(self, lane: LaneKey, placement: Placement | None) -> list[Block]:
         """Without a placement, only the domain's own is known."""
         if not self.outages:

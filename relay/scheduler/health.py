@@ -89,7 +89,7 @@ class Health:
         """Gives advice for those of the result's rows that the destination's trouble holds back."""
         now, outcomes = self._clock.now(), result.outcomes
         all_taken = len(outcomes) == 1 and outcomes[0][0].verdict is Verdict.DELIVERED
-        if all_taken and not (self._blocks.outages or self._blocks.blame):  # The usual case.
+        if all_taken and not self._blocks.has_any_at(job.placement):  # The usual case.
             site.delivered(len(outcomes[0][1]), now)
             return NO_ADVICE
         if self._is_outdated(job):

@@ -37,6 +37,7 @@ class Placement(msgspec.Struct, frozen=True, gc=False):
     source: Source | None
     site: Key
     hosts: Key
+    domain: Key
     caps: SiteCaps  # The site's, narrowed by the domain's.
     limits: tuple[Cap, ...]
     warm_up: tuple[int, ...] = ()  # The source's steps. A route's hosts do not judge us by our address.
@@ -122,6 +123,5 @@ def _placement(lane: LaneKey, target: Target, source: Source | None, settings: S
                     Cap(Key(Kind.DOMAIN_CAP, lane.domain), tuple(own.rate or ()), own.connections or 0)
                 )
     warm_up = source.warm_up if source and not target.route else ()
-    return Placement(
-        target, source, site, Key(Kind.HOSTS, target.reach, address), caps, tuple(limits), warm_up
-    )
+    hosts, domain = Key(Kind.HOSTS, target.reach, address), Key(Kind.DOMAIN, lane.domain)
+    return Placement(target, source, site, hosts, domain, caps, tuple(limits), warm_up)

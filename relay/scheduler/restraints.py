@@ -104,9 +104,8 @@ class Restraints:
         )
 
     def _is_plain(self, lane: Lane, placement: Placement) -> bool:
-        blocks = self.blocks
-        may_be_held = self.overrides or placement.limits or blocks.outages or placement.site in blocks.blame
-        return not (may_be_held or placement.warm_up or self.elsewhere) and lane.key.author != FOREIGN_AUTHOR
+        may_be_held = self.overrides or placement.limits or placement.warm_up or self.elsewhere
+        return not (may_be_held or self.blocks.has_any_at(placement)) and lane.key.author != FOREIGN_AUTHOR
 
     def _before_routing(self, lane: Lane, now: float) -> tuple[Wait, ...]:
         if wait := self._paused(lane, None):

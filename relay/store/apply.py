@@ -1,6 +1,7 @@
 """Writing a batch of changes in a few statements, however many there are."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Final
 
 import msgspec
@@ -33,6 +34,8 @@ _ALIASES: Final = Columns("id int, alias text")
 _SET_ALIASES: Final = """UPDATE recipients SET alias = given.alias FROM ({rows}) AS given
     WHERE recipients.id = given.id AND recipients.id {in_rows}"""
 _EVENTS: Final = Columns("time real, type text, message int, recipient int, detail text")
+# Most changes only accept or deliver mail.
+_unusual_parts: Final = attrgetter(*sorted({*Change.__struct_fields__} - {"arrivals", "rows", "events"}))
 
 
 def apply(db: Database, changes: Sequence[Change]) -> list[str]:
@@ -40,6 +43,24 @@ def apply(db: Database, changes: Sequence[Change]) -> list[str]:
 
     Raises transitions.Stale if a row has changed since it was read.
     """
+    unusual = [change for change in changes if any(_unusual_parts(change))]
+    if unusual:
+        _check_conditions(db, unusual)
+        changes = [change for change in changes if not change.duplicate_of]
+    events = _insert_arrivals(db, changes)
+    done_with = transitions.write(db, changes)
+    later_events = _write_unusual_parts(db, changes) if unusual else []
+    for change in changes:
+        events += change.events
+    if events := events + later_events:
+        db.take_turns("events")  # So that ids are committed in order, and a cursor misses none.
+        db.insert("events", _EVENTS, events)
+    # This follows the lock, or two relays that finish a message's last rows would each keep its body.
+    return bodies.free(db, done_with) if done_with else []
+
+
+def _check_conditions(db: Database, changes: Sequence[Change]) -> None:
+    """A change that is out of date, over its quota or a repeat is marked as such."""
     if edits := [change for change in changes if change.records]:
         records.write(db, edits)
     if charged := [change for change in changes if change.charge]:
@@ -47,35 +68,29 @@ def apply(db: Database, changes: Sequence[Change]) -> list[str]:
     if any(change.idempotency_key or change.copy_of for change in changes):
         keys.find_duplicates(db, [change for change in changes if change.idempotency_key])
         resends.link(db, [change for change in changes if change.copy_of])
-        changes = [change for change in changes if not change.duplicate_of]
-    events = _insert_arrivals(db, changes)
-    done_with = transitions.write(db, changes)
+
+
+def _write_unusual_parts(db: Database, changes: Sequence[Change]) -> list[EventRow]:
+    """Gives the events of the addresses that became suppressed."""
     if any(change.requests or change.replace_keys or change.carried_out for change in changes):
         pending.write(db, changes, keys.find_replaced(db, changes))
     if any(change.notices or change.provider_ids for change in changes):
         feedback.write(db, changes)
-    for change in changes:
-        events += change.events
     if reached := [address for change in changes for address in change.reached]:
         suppressions.clear_counts(db, reached)
-    if evidence := [item for change in changes for item in change.evidence]:
-        events += suppressions.record(db, evidence)
     if written := [note for change in changes for note in change.notes]:
         notes.write(db, written)
     if captures := [capture for change in changes for capture in change.captures]:
         captured.insert(db, captures)
-    if events:
-        db.take_turns("events")  # So that ids are committed in order, and a cursor misses none.
-        db.insert("events", _EVENTS, events)
-    # This follows the lock, or two relays that finish a message's last rows would each keep its body.
-    return bodies.free(db, done_with) if done_with else []
+    evidence = [item for change in changes for item in change.evidence]
+    return suppressions.record(db, evidence) if evidence else []
 
 
 def _insert_arrivals(db: Database, changes: Sequence[Change]) -> list[EventRow]:
     arrivals = [arrival for change in changes for arrival in change.arrivals]
     if not arrivals:
         return []
-    messages, recipients, events = [], [], []
+    messages, recipients, aliases, events = [], [], [], []
     for arrival in arrivals:
         m = arrival.message
         options = "" if m.options is NO_OPTIONS else msgspec.json.encode(m.options).decode()
@@ -86,9 +101,11 @@ def _insert_arrivals(db: Database, changes: Sequence[Change]) -> list[EventRow]:
         for r in arrival.rows:
             recipients.append((r.id, m.id, r.address, r.lane, r.due, r.deadline, r.notify, r.orcpt))
             events.append((m.created, "accepted", m.id, r.id, ""))
+            if r.alias:
+                aliases.append((r.id, r.alias))
     db.insert("messages", _MESSAGES, messages)
     db.insert("recipients", _NEW_RECIPIENTS, recipients)
-    if aliases := [(r.id, r.alias) for arrival in arrivals for r in arrival.rows if r.alias]:
+    if aliases:
         db.with_rows(_SET_ALIASES, _ALIASES, aliases)
     bodies.insert(db, arrivals)
     return events

@@ -41,6 +41,11 @@ def _decoder(row_type: Any) -> "msgspec.json.Decoder[Any]":
     return msgspec.json.Decoder(list[row_type], strict=False)
 
 
+@lru_cache(maxsize=64)
+def _insertion(table: str, columns: Columns, conflict: str) -> str:
+    return f"INSERT INTO {table} ({columns.listed}) {{rows}} WHERE true {conflict}"
+
+
 class Database(ABC):
     """One connection, used only on its own thread. Parameters are written as `?`.
 
@@ -110,9 +115,7 @@ class Database(ABC):
         self, table: str, columns: Columns, rows: Sequence[Sequence[object]], conflict: str = ""
     ) -> None:
         if rows:
-            self.with_rows(
-                f"INSERT INTO {table} ({columns.listed}) {{rows}} WHERE true {conflict}", columns, rows
-            )
+            self.with_rows(_insertion(table, columns, conflict), columns, rows)
 
     def _aggregate(self, columns: Sequence[str], rest: str) -> str:
         named = [f"{column} AS c{n}" for n, column in enumerate(columns)]

@@ -61,12 +61,12 @@ class Sqlite(Database):
         return self._connection.execute(sql, parameters).fetchall()
 
     def with_rows(self, sql: str, columns: Columns, rows: Sequence[Sequence[object]]) -> int:
-        changed = 0
-        for start in range(0, len(rows), _ROWS_A_STATEMENT):
-            some = rows[start : start + _ROWS_A_STATEMENT]
-            values = list(chain.from_iterable(some))
-            changed += self._connection.execute(_for_rows(sql, columns, len(some)), values).rowcount
-        return changed
+        if len(rows) > _ROWS_A_STATEMENT:
+            starts = range(0, len(rows), _ROWS_A_STATEMENT)
+            return sum(self.with_rows(sql, columns, rows[at : at + _ROWS_A_STATEMENT]) for at in starts)
+        if not rows:
+            return 0
+        return self._connection.execute(_for_rows(sql, columns, len(rows)), [*chain(*rows)]).rowcount
 
     def among(self, column: str, values: Iterable[int] | Iterable[str]) -> tuple[str, object]:
         return f"{column} IN (SELECT value FROM json_each(?))", msgspec.json.encode(list(values)).decode()

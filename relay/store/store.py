@@ -270,16 +270,17 @@ class Store:
         return self.writer.run(lambda db: db.transact(lambda db: work(db, *args, **kwargs)))
 
     async def _commit(self, changes: Sequence[Change]) -> None:
-        weight = 0
+        weight, acceptances, in_doubt = 0, 0, False
         for change in changes:
+            acceptances += not change.rows
+            in_doubt |= change.retried
             weight += (len(change.rows) + len(change.requests) + len(change.notices)) * _ROW_WEIGHT
             weight += len(change.captures) * _BRIEF_WEIGHT
             for arrival in change.arrivals:
                 weight += len(arrival.rows) * _ROW_WEIGHT + len(arrival.content.body)
-        alone = len(changes) <= _FEW_CHANGES and sum(not change.rows for change in changes) == 1
+        alone = len(changes) <= _FEW_CHANGES and acceptances == 1
         transact = partial(self._writing.transact, brief=weight < _BRIEF_WEIGHT, alone=alone)
         try:  # A commit that seemed to fail may have been made, and then its rows have moved on.
-            in_doubt = any(change.retried for change in changes)
             freed = await transact(partial(self._apply, changes=changes, check_first=in_doubt))
         except transitions.Stale:
             freed = await transact(partial(self._apply, changes=changes, check_first=True))

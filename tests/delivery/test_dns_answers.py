@@ -1,14 +1,18 @@
+import struct
 from contextlib import suppress
+from random import Random
 
 import dns.message
+import dns.name
 import dns.rcode
 import dns.rrset
 import pytest
-from dns.rdatatype import MX, TLSA
+from dns.rdatatype import MX, TLSA, A
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relay.delivery.dns.answers import BadReply, answer_in
+from relay.delivery.dns.replies import read_reply
 
 
 def reply_with(*answers, kind=MX):
@@ -19,7 +23,8 @@ def reply_with(*answers, kind=MX):
 
 
 def read(wire, kind=MX):
-    return answer_in(dns.message.from_wire(wire, continue_on_error=True), kind)
+    name = dns.name.from_text("one.test.")
+    return answer_in(read_reply(wire, name.to_wire() + struct.pack("!2H", kind, 1), kind), name, kind)
 
 
 SAMPLE = reply_with(("one.test.", "CNAME", "two.test."), ("two.test.", "MX", "1 a.two.test.")).to_wire()
@@ -47,3 +52,25 @@ def test_an_extended_error_is_not_taken_for_absence():
     reply.set_rcode(dns.rcode.BADVERS)
     with pytest.raises(BadReply):
         read(reply.to_wire())
+
+
+def test_a_reply_reads_as_it_does_to_dnspython():
+    rng = Random(1)
+    for _ in range(200):
+        hosts = [
+            f"{rng.choice(['mx', 'MX', 'in'])}{rng.randrange(4)}.one.test." for _ in range(rng.randint(1, 6))
+        ]
+        reply = reply_with(("ONE.test.", "MX", *(f"{rng.randrange(3)} {host}" for host in hosts)))
+        reply.authority.append(dns.rrset.from_text("test.", 9, "IN", "NS", "ns.test."))
+        for host in {host.lower() for host in hosts[:2]}:
+            reply.additional.append(dns.rrset.from_text(host, 30, "IN", "AAAA", "2001:db8::1"))
+            reply.additional.append(dns.rrset.from_text(host, 30, "IN", "A", "192.0.2.1", "192.0.2.2"))
+        theirs, ours = dns.message.from_wire(wire := reply.to_wire()), read(wire)
+        assert ours.records == tuple(
+            (mx.preference, str(mx.exchange)[:-1].lower()) for mx in theirs.answer[0]
+        )
+        assert {(f"{glue.host}.", glue.addresses) for glue in ours.glue} == {
+            (str(rrset.name).lower(), tuple(map(str, rrset)))
+            for rrset in theirs.additional
+            if rrset.rdtype == A
+        }

@@ -1,15 +1,15 @@
-"""What a reply that dnspython has parsed means."""
+"""What a name server's reply means."""
 
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-import dns.message
 import dns.name
 import dns.rcode
 import msgspec
 from dns.flags import AA, AD, RA, TC
-from dns.rdataclass import IN
 from dns.rdatatype import AAAA, CNAME, MX, NS, PTR, SOA, TLSA, TXT, A, RdataType
+
+from relay.delivery.dns.replies import Record, Reply
 
 MOST_ALIASES: Final = 12
 
@@ -44,7 +44,7 @@ class BadReply(Exception):
     """Its text completes "the name server ..."."""
 
 
-def is_same_name(one: dns.name.Name, other: dns.name.Name) -> bool:
+def _is_same_name(one: dns.name.Name, other: dns.name.Name) -> bool:
     """Names nearly always come back in the same case, and dnspython's own comparison is slow."""
     return one.labels == other.labels or one == other
 
@@ -53,89 +53,81 @@ def _text(name: dns.name.Name) -> str:
     return name.to_text(omit_final_dot=True).lower()
 
 
+def _tlsa(record: Any) -> Tlsa:
+    """A digest of the wrong length matches nothing, yet it still demands TLS (RFC 7672 §2.2)."""
+    return Tlsa(record.usage, record.selector, record.mtype, record.cert) if record else Tlsa(0, 0, 0, b"")
+
+
 _VALUES: Final[dict[int, Callable[[Any], Any]]] = {
     A: lambda record: record.address,
     AAAA: lambda record: record.address,
     CNAME: lambda record: _text(record.target),
     MX: lambda record: (record.preference, _text(record.exchange)),
     PTR: lambda record: _text(record.target),
-    TLSA: lambda record: Tlsa(record.usage, record.selector, record.mtype, record.cert),
+    TLSA: _tlsa,
     TXT: lambda record: b"".join(record.strings).decode(errors="replace"),
 }
 _LARGEST_WITH_GLUE: Final = 1232  # Bytes of reply. This bounds the work and what is cached.
-_WRONG_DIGEST: Final = "length inconsistent with matching type"  # The error has no class of its own.
-_UNUSABLE_TLSA: Final = Tlsa(0, 0, 0, b"")
+_AA, _AD, _RA, _TC = map(int, (AA, AD, RA, TC))  # Arithmetic on the flags themselves is slow.
 
 
-def answer_in(reply: dns.message.Message, kind: RdataType) -> Answer:
+def answer_in(reply: Reply, asked: dns.name.Name, kind: RdataType) -> Answer:
     """Raises BadReply unless the reply settles its question."""
-    code, flags = reply.rcode(), int(reply.flags)
+    code, flags = reply.code, reply.flags
     if code not in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN):
-        raise BadReply(f"answered {dns.rcode.to_text(code)}")
-    if flags & TC.value:
+        raise BadReply(f"answered {dns.rcode.to_text(dns.rcode.Rcode(code))}")
+    if flags & _TC:
         raise BadReply("sent only part of its reply")
-    # A record that did not parse spoils the reply, which could otherwise pass for a denial.
-    if not all(kind == TLSA and _WRONG_DIGEST in str(error.exception) for error in reply.errors):
+    if reply.is_malformed:  # It could otherwise pass for a denial.
         raise BadReply("sent a malformed reply")
-    name, found, ttls = _follow_aliases(reply, kind)
-    records = tuple(map(_VALUES[kind], found))
-    if reply.errors:
-        # dnspython leaves out a TLSA digest of the wrong length, yet it still demands TLS (RFC 7672 §2.2).
-        records += (_UNUSABLE_TLSA,)
-    canonical = "" if name is reply.question[0].name else _text(name)
-    authentic, size = bool(flags & AD.value), len(reply.wire or b"")
-    if records:
-        is_local = bool(flags & AA.value) and not canonical
-        glue = _glue(reply, name, found, is_local) if kind == MX and size <= _LARGEST_WITH_GLUE else ()
-        return Answer(records, canonical, True, authentic, min(ttls, default=None), size, glue=glue)
+    name, found, ttls = _follow_aliases(reply.answer, asked, kind)
+    canonical, authentic = "" if name is asked else _text(name), bool(flags & _AD)
+    if found:
+        records = tuple(dict.fromkeys(map(_VALUES[kind], found)))
+        is_local, has_glue = (
+            bool(flags & _AA) and not canonical,
+            kind == MX and reply.size <= _LARGEST_WITH_GLUE,
+        )
+        glue = _glue(reply.additional, name, found, is_local) if has_glue else ()
+        return Answer(records, canonical, True, authentic, min(ttls), reply.size, glue=glue)
 
-    exists, authority = code == dns.rcode.NOERROR, {rrset.rdtype: rrset for rrset in reply.authority}
+    exists, authority = code == dns.rcode.NOERROR, {record.kind: record for record in reply.authority}
     if soa := authority.get(SOA):
-        ttls += [soa.ttl, *(record.minimum for record in soa if soa.rdclass == IN)]  # RFC 2308 §5.
+        ttls += [soa.ttl, soa.value.minimum]  # RFC 2308 §5.
     unfinished = bool(canonical) and exists and not soa
     is_referral = exists and NS in authority and not soa  # RFC 2308 §2.2.
-    if not (unfinished or flags & AA.value or (flags & RA.value and not is_referral)):
+    if not (unfinished or flags & _AA or (flags & _RA and not is_referral)):
         raise BadReply("does not look up other servers' names")
-    return Answer((), canonical, exists, authentic, min(ttls, default=None), size, unfinished)
+    return Answer((), canonical, exists, authentic, min(ttls, default=None), reply.size, unfinished)
 
 
 def _follow_aliases(
-    reply: dns.message.Message, kind: RdataType
+    records: list[Record], name: dns.name.Name, kind: RdataType
 ) -> tuple[dns.name.Name, list[Any], list[int]]:
-    """The name that the CNAMEs end at, its records, and every TTL on the way.
-
-    dnspython's `resolve_chaining` does the same, but adds half again to the cost of parsing the reply.
-    """
-    if not reply.question:
-        raise BadReply("sent a malformed reply")
-    name, ttls = reply.question[0].name, list[int]()
+    """The name that the CNAMEs end at, its values, and every TTL on the way."""
+    ttls: list[int] = []
     for _ in range(MOST_ALIASES):
-        owned = {
-            rrset.rdtype: rrset
-            for rrset in reply.answer
-            if rrset.rdclass == IN and is_same_name(rrset.name, name)
-        }
-        if found := owned.get(kind):
-            return name, list(found), [*ttls, found.ttl]
-        if not (alias := owned.get(CNAME)):
+        owned = [record for record in records if _is_same_name(record.name, name)]
+        if found := [record for record in owned if record.kind == kind]:
+            return name, [record.value for record in found], ttls + [record.ttl for record in found]
+        if not (aliases := [record for record in owned if record.kind == CNAME]):
             return name, [], ttls
-        name = alias[0].target
-        ttls.append(alias.ttl)
+        name = aliases[0].value.target
+        ttls.append(aliases[0].ttl)
     raise BadReply("sent a loop of CNAMEs")
 
 
 def _glue(
-    reply: dns.message.Message, domain: dns.name.Name, found: list[Any], is_local: bool
+    additional: list[Record], domain: dns.name.Name, found: list[Any], is_local: bool
 ) -> tuple[Glue, ...]:
     """Unasked records deserve little trust (RFC 2181 §5.4.1), so no stranger may speak for another's host.
 
     They count if the host is within the domain, or if our own name server holds the domain's zone.
     """
-    hosts = [record.exchange for record in found]
-    return tuple(
-        Glue(_text(rrset.name), tuple(map(_VALUES[A], rrset)), rrset.ttl)
-        for rrset in reply.additional
-        if (rrset.rdtype, rrset.rdclass) == (A, IN)
-        and any(is_same_name(rrset.name, host) for host in hosts)
-        and (is_local or rrset.name.is_subdomain(domain))
-    )
+    glue = []
+    for host in [record.exchange for record in found]:
+        own = [record for record in additional if record.kind == A and _is_same_name(record.name, host)]
+        if own and (is_local or host.is_subdomain(domain)):
+            addresses = dict.fromkeys([record.value.address for record in own])
+            glue.append(Glue(_text(host), tuple(addresses), min([record.ttl for record in own])))
+    return tuple(glue)

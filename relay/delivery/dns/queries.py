@@ -1,6 +1,6 @@
-"""Putting one question to the recursive name servers, with dnspython's messages.
+"""Putting one question to the recursive name servers.
 
-Its own resolver is not used: it takes more CPU, and starts each look-up at the first server even
+dnspython's own resolver is not used: it takes more CPU, and starts each look-up at the first server even
 while that one is dead.
 """
 
@@ -10,7 +10,6 @@ import secrets
 import socket
 import struct
 from collections import deque
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
@@ -28,7 +27,8 @@ from dns.rdatatype import RdataType
 from relay.config.settings import Dns
 from relay.config.watched import Watched
 from relay.core.units import Endpoint
-from relay.delivery.dns.answers import Answer, BadReply, answer_in, is_same_name
+from relay.delivery.dns.answers import Answer, BadReply, answer_in
+from relay.delivery.dns.replies import HEADER, Reply, read_reply
 
 RESOLV_CONF: Final = Path("/etc/resolv.conf")
 MOST_SOCKETS: Final = 128  # For first tries, and as many again for later ones.
@@ -37,6 +37,7 @@ _TCP_WAIT: Final = 5.0
 _EDNS_SIZE: Final = 1232  # The most that no common path fragments.
 _LARGEST_DATAGRAM: Final = 8192  # Some servers send more than they were offered.
 _NO_EDNS: Final = (dns.rcode.FORMERR, dns.rcode.NOTIMP, dns.rcode.BADVERS)  # RFC 6891 §7.
+_QR, _TC = int(QR), int(TC)
 _BACKEND: Final[Any] = dns.asyncbackend.get_backend("asyncio")
 
 
@@ -87,7 +88,8 @@ class NameServers:
                 if now >= deadline:
                     break
                 try:
-                    answer = answer_in(await self._exchange(server, absolute, kind, wait, deadline), kind)
+                    reply = await self._exchange(server, absolute, kind, wait, deadline)
+                    answer = answer_in(reply, absolute, kind)
                 except TimeoutError:
                     why = "the name server did not answer in time"
                     turns.append((server, wait * 2))
@@ -111,43 +113,43 @@ class NameServers:
 
     async def _exchange(
         self, server: Endpoint, name: dns.name.Name, kind: RdataType, wait: float, deadline: float
-    ) -> dns.message.Message:
+    ) -> Reply:
         """Plain UDP, then EDNS, then TCP, until the reply fits. EDNS costs CPU, and few answers need it."""
-        now = asyncio.get_running_loop().time
+        now, question = (
+            asyncio.get_running_loop().time,
+            (name.to_wire() or b"") + struct.pack("!2H", kind, IN),
+        )
         for edns in (True,) if self._wants_dnssec else (False, True):
+            query_id = secrets.randbits(16)
+            if edns:
+                query = dns.message.make_query(
+                    name, kind, use_edns=0, payload=_EDNS_SIZE, id=query_id, flags=self._flags
+                ).to_wire()
+            else:  # Building it as a message takes ten times as long.
+                query = struct.pack(HEADER, query_id, self._flags, 1, 0, 0, 0) + question
             async with asyncio.timeout_at(min(deadline, now() + wait)):
-                reply = await self._over_udp(server, name, kind, edns)
-            if not (int(reply.flags) & TC.value or (edns and reply.rcode() in _NO_EDNS)):
+                reply = read_reply(await _over_udp(server, query, query_id, question), question, kind)
+            if not (reply.flags & _TC or (edns and reply.code in _NO_EDNS)):
                 return reply
         async with asyncio.timeout_at(min(deadline, now() + _TCP_WAIT)):
-            query = dns.message.make_query(name, kind, flags=self._flags)
-            return await dns.asyncquery.tcp(
-                query, server.host, port=server.port, ignore_trailing=True, backend=_BACKEND
-            )
+            message = await dns.asyncquery.tcp(
+                dns.message.make_query(name, kind, flags=self._flags),
+                server.host, port=server.port, ignore_trailing=True, backend=_BACKEND,
+            )  # fmt: skip
+        return read_reply(message.wire or b"", question, kind)
 
-    async def _over_udp(
-        self, server: Endpoint, name: dns.name.Name, kind: RdataType, edns: bool
-    ) -> dns.message.Message:
-        """A socket of its own gives the query a random port; being connected, it hears only this server."""
-        query_id = secrets.randbits(16)
-        if edns:
-            query = dns.message.make_query(
-                name, kind, use_edns=0, payload=_EDNS_SIZE, id=query_id, flags=self._flags
-            ).to_wire()
-        else:  # A header and one question (RFC 1035 §4.1). Building it as a message takes ten times as long.
-            labels = name.to_wire() or b""
-            query = struct.pack(f"!6H{len(labels)}s2H", query_id, self._flags, 1, 0, 0, 0, labels, kind, IN)
-        family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
-        # dnspython's asyncio socket would make and close a transport for each query, which is slower.
-        with socket.socket(family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as udp:
-            udp.connect(tuple(server))
-            udp.send(query)
-            while True:
-                wire = await asyncio.get_running_loop().sock_recv(udp, _LARGEST_DATAGRAM)
-                with suppress(dns.exception.DNSException):
-                    reply = dns.message.from_wire(wire, ignore_trailing=True, continue_on_error=True)
-                    if _is_reply_to(reply, query_id, name, kind):
-                        return reply
+
+async def _over_udp(server: Endpoint, query: bytes, query_id: int, question: bytes) -> bytes:
+    """A socket of its own gives the query a random port; being connected, it hears only this server."""
+    family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
+    # dnspython's asyncio socket would make and close a transport for each query, which is slower.
+    with socket.socket(family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as udp:
+        udp.connect(tuple(server))
+        udp.send(query)
+        while True:
+            wire = await asyncio.get_running_loop().sock_recv(udp, _LARGEST_DATAGRAM)
+            if _is_reply_to(wire, query_id, question):
+                return wire
 
 
 def _absolute(name: str) -> dns.name.Name:
@@ -157,11 +159,13 @@ def _absolute(name: str) -> dns.name.Name:
     return dns.name.Name([*name.encode().split(b"."), b""])
 
 
-def _is_reply_to(reply: dns.message.Message, query_id: int, name: dns.name.Name, kind: RdataType) -> bool:
+def _is_reply_to(wire: bytes, query_id: int, question: bytes) -> bool:
     """Anything else is a stray or a forgery (RFC 5452 §9.1)."""
-    if reply.id != query_id or not int(reply.flags) & QR.value:
+    if len(wire) < (start := struct.calcsize(HEADER)):
         return False
-    if not reply.question:  # Servers that refuse a query do not always repeat it.
-        return reply.rcode() not in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
-    asked, *others = reply.question
-    return not others and (asked.rdtype, asked.rdclass) == (kind, IN) and is_same_name(asked.name, name)
+    own_id, flags, questions, *_ = struct.unpack_from(HEADER, wire)
+    if own_id != query_id or not flags & _QR:
+        return False
+    if not questions:  # Servers that refuse a query do not always repeat it.
+        return flags & 0xF not in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
+    return questions == 1 and wire[start : start + len(question)].lower() == question.lower()
