@@ -17,6 +17,7 @@ from benchmark.system import LOOPBACK, Failed
 
 USER: Final = "app"
 SECRET: Final = secrets.token_hex()  # The user's password, and the admin's token.
+_PIECE: Final = 1 << 20
 _EHLO: Final = b"EHLO client.test\r\n"
 _LAST_LINE: Final = re.compile(rb"^(\d)\d\d .*\n", re.MULTILINE)
 _CONTENT_LENGTH: Final = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
@@ -77,11 +78,16 @@ class _SmtpClient(_Client):
         batch = self._batch
         to = [f"RCPT TO:<{address}>\r\n" for address in batch.recipients(number)]
         await self._say(f"MAIL FROM:<{SENDER}>\r\n{''.join(to)}DATA\r\n".encode(), replies=len(to) + 2)
-        await self._say(batch.head(number, since).encode(), batch.body, b".\r\n")
+        head, body = batch.head(number, since).encode(), memoryview(batch.body)
+        while len(body) > _PIECE:  # Copying a huge body at once would stall the mail that is being timed.
+            self._writer.writelines([head, body[:_PIECE]])
+            head, body = b"", body[_PIECE:]
+            await self._writer.drain()
+        await self._say(head, body, b".\r\n")
         if batch.load.reconnect:
             await self._say(b"QUIT\r\n")
 
-    async def _say(self, *parts: bytes, replies: int = 1) -> None:
+    async def _say(self, *parts: bytes | memoryview, replies: int = 1) -> None:
         self._writer.writelines(parts)
         heard = b""
         while len(codes := _LAST_LINE.findall(heard)) < replies:
