@@ -1,3 +1,4 @@
+import gc
 import io
 import ssl
 
@@ -9,6 +10,12 @@ from relay.log import log
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The modules and the tests stay to the end, so the collector need not look at them again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -37,7 +37,7 @@ class Browser:
 
     def until(self, condition):
         try:
-            return WebDriverWait(self.driver, 20, 0.02, [StaleElementReferenceException]).until(
+            return WebDriverWait(self.driver, 20, 0.04, [StaleElementReferenceException]).until(
                 lambda _: condition()
             )
         except TimeoutException:

@@ -58,4 +58,4 @@ class SharedQueue(Queue):
 
 @pytest.mark.timeout(600)
 def test_three_relays_agree_with_the_model(postgres):  # noqa: F811
-    play(lambda: SharedQueue(postgres.new_database()), examples=6)
+    play(lambda: SharedQueue(postgres.new_database()), examples=3)

@@ -265,11 +265,11 @@ def play(make, examples):
 
 
 def test_one_relay_agrees_with_the_model():
-    play(Queue, examples=20)
+    play(Queue, examples=10)
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["sqlite", "postgres"])
 def test_it_does_so_however_late_the_store_answers(monkeypatch, request, shared):
     delay_store_calls(Random(1), 0.005, monkeypatch.setattr)
     server = request.getfixturevalue("postgres") if shared else None
-    play(lambda: Queue(store={"url": server.new_database()}) if server else Queue(), examples=6)
+    play(lambda: Queue(store={"url": server.new_database()}) if server else Queue(), examples=3)

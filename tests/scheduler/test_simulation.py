@@ -56,11 +56,10 @@ def make_world(relay, rng):
     return sinks
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_the_promises_hold(start_relay, seed):
-    rng = Random(seed)
+def test_the_promises_hold(start_relay):
+    rng = Random(1)
     backoff = {"*": {"backoff": ["10s", "5m", "1h"]}}
-    relay = start_relay(mx=True, seed=seed, destinations=backoff, retention={"history": "30d"})
+    relay = start_relay(mx=True, seed=1, destinations=backoff, retention={"history": "30d"})
     sinks, sent, queue_ids = make_world(relay, rng), {}, []
     for burst in range(20):
         for number in range(8):

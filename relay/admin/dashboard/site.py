@@ -3,7 +3,7 @@
 import hmac
 import secrets
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from http import HTTPStatus
 from importlib.resources import files
 from typing import Final
@@ -58,6 +58,18 @@ class _Credentials(Request, frozen=True, kw_only=True):
     token: str
 
 
+@cache
+def _static_files() -> list[tuple[str, Handler]]:
+    """A test suite starts many relays in one process, and they share these."""
+    static, handlers = files("relay.admin.dashboard").joinpath("static"), list[tuple[str, Handler]]()
+    for file in (*static.iterdir(), *static.joinpath("uplot").iterdir()):
+        if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else f"/dashboard/{file.name}"
+            policy = _FRAME_POLICY if file.name == "frame.html" else _PAGE_POLICY
+            handlers.append((path, partial(_serve, file.read_bytes(), media_type, policy)))
+    return handlers
+
+
 class Dashboard:
     def __init__(
         self,
@@ -77,13 +89,8 @@ class Dashboard:
 
     def routes(self) -> Iterator[tuple[str, str, Handler]]:
         """Each method and path, with its handler."""
-        static = files("relay.admin.dashboard").joinpath("static")
-        for file in (*static.iterdir(), *static.joinpath("uplot").iterdir()):
-            if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
-                path = "/" if file.name == "index.html" else f"/dashboard/{file.name}"
-                policy = _FRAME_POLICY if file.name == "frame.html" else _PAGE_POLICY
-                for method in ("GET", "HEAD"):
-                    yield (method, path, partial(_serve, file.read_bytes(), media_type, policy))
+        for path, handler in _static_files():
+            yield from (("GET", path, handler), ("HEAD", path, handler))
         yield ("GET", "/dashboard/login", self._describe_login)
         yield ("POST", "/dashboard/login", self._log_in)
         yield ("DELETE", "/dashboard/login", self._log_out)
