@@ -31,6 +31,7 @@ from relay.scheduler.waits import Wait, Why
 
 _STALEST: Final = 300.0  # How long past its expiry a DNS answer serves a lane that had to wait its turn.
 _CROWD_A_TURN: Final = 50  # Other mail needs about ten turns of the event loop.
+_CROWD_PAUSE: Final = 0.001  # A loop that never rests keeps the interpreter lock from the database's threads.
 # A lane that waits for a pace keeps the start of its window, if few others wait for the same.
 _BATCHES_KEPT: Final = 100
 _SHORT_LINE: Final = 16
@@ -80,7 +81,7 @@ class Dispatcher:
                 agenda.mark(agenda.crowd.popleft())
             self.run_pending()
             if agenda.crowd:
-                await asyncio.sleep(0)
+                await asyncio.sleep(_CROWD_PAUSE)
 
     def after_commit(self, changes: object, seconds: float) -> None:
         """New mail starts at once, without waiting for the loop's own task to have its turn."""
