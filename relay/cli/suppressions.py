@@ -1,8 +1,9 @@
 """`relay suppressions`."""
 
 import time
-from collections.abc import Sequence
-from typing import BinaryIO
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO, TypeVar
 
 import click
 import msgspec
@@ -23,6 +24,8 @@ from relay.cli.listing import PAGE, print_pages
 from relay.cli.options import WHEN, limit_option, most_shown, one_of
 from relay.cli.output import counted
 from relay.core.suppression.rules import Listing
+
+T = TypeVar("T")
 
 
 @click.group()
@@ -134,7 +137,9 @@ def import_file(file: BinaryIO, encoding: str, reason: str | None) -> None:
             output.printable(f"cannot read {file.name} as text ({error}). {advice}")
         ) from None
     link, done = Link(may_create=True), Imported(0, [])
-    for entries, bad_lines in read_batches(data, time.time(), Listing(reason) if reason else None):
+    for entries, bad_lines in _one_ahead(
+        read_batches(data, time.time(), Listing(reason) if reason else None)
+    ):
         if entries:
             added = link.call(catalog.SUPPRESS, AddSuppressions(entries=entries))
             done.imported += added.count - added.already_listed
@@ -151,6 +156,15 @@ def import_file(file: BinaryIO, encoding: str, reason: str | None) -> None:
     output.report(done, f"Imported {counted(done.imported, 'address', 'addresses')}{repeats}{left_out}.")
     if done.bad_lines:
         raise click.exceptions.Exit(1)
+
+
+def _one_ahead(batches: Iterator[T]) -> Iterator[T]:
+    """The next batch is read while the relay stores this one."""
+    with ThreadPoolExecutor(1) as reader:
+        following = reader.submit(next, batches, None)
+        while (batch := following.result()) is not None:
+            following = reader.submit(next, batches, None)
+            yield batch
 
 
 @suppressions.command()

@@ -6,7 +6,7 @@ undecoded, and each is measured. Only a message's content and an imported file m
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from http import HTTPStatus
 from itertools import islice
@@ -66,14 +66,21 @@ def fields_of(kind: type[Request]) -> list[Field]:
 
 def read_request(body: bytes | Raw, kind: type[R]) -> R:
     """Raises Problem. The request keeps no reference to the body."""
-    if len(body) <= _LARGEST_VALUE:
-        with suppress(ValueError, RecursionError):  # Most are small and tidy.
-            return msgspec.json.decode(body, type=kind)
+    if (request := _if_small_and_tidy(body, kind)) is not None:
+        return request
     if len(body) > LARGEST_REQUEST:
         content = _content_size(decoded(body, _outline(kind, strict=False)), kind)
         if len(body) - content > LARGEST_REQUEST:
             raise _too_large("the request, apart from a message's content or a file,", LARGEST_REQUEST)
     return _filled(decoded(body, _outline(kind, strict=True)), kind, "")
+
+
+def _if_small_and_tidy(body: bytes | Raw, kind: type[R]) -> R | None:
+    """Most are, and those need no splitting."""
+    try:
+        return msgspec.json.decode(body, type=kind) if len(body) <= _LARGEST_VALUE else None
+    except (ValueError, RecursionError):
+        return None
 
 
 def words_of(field: Field, given: str | list[str]) -> list[str]:
@@ -117,13 +124,9 @@ def _content_size(outline: Any, kind: type[Request]) -> int:
             if any(islice(re.finditer(rb"\{", raw), _MOST_BRACES, None)):
                 raise Problem(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"{field.key}: there are too many")
             with _naming(field.key):
-                items = _outlines(raw, field.item, strict=False)
+                items = msgspec.json.decode(raw, type=GenericAlias(list, _outline(field.item, strict=False)))
             size += sum(_content_size(item, field.item) for item in items)
     return size
-
-
-def _outlines(raw: Raw, kind: type[Request], *, strict: bool) -> Any:
-    return msgspec.json.decode(raw, type=GenericAlias(list, _outline(kind, strict=strict)))
 
 
 def _filled(outline: Any, kind: type[R], within: str) -> R:
@@ -139,8 +142,10 @@ def _value(raw: Raw, field: Field, place: str) -> object:
     if field.form in _CONTENT:
         return _CONTENT[field.form](raw)
     if field.holds_requests:
-        outlines = _outlines(raw, field.item, strict=True)
-        items = [_filled(item, field.item, f"{place}[{number}].") for number, item in enumerate(outlines)]
+        items = [
+            _if_small_and_tidy(item, field.item) or _item(item, field.item, f"{place}[{number}]")
+            for number, item in enumerate(msgspec.json.decode(raw, type=list[Raw]))
+        ]
         return msgspec.convert(items, field.type)
     if field.holds_words:
         return msgspec.convert(words_of(field, msgspec.json.decode(raw, type=str | list[str])), field.type)
@@ -148,6 +153,12 @@ def _value(raw: Raw, field: Field, place: str) -> object:
     if len(raw) > most:
         raise _too_large(f"{place}: it", most)
     return msgspec.json.decode(raw, type=field.type)
+
+
+def _item(raw: Raw, kind: type[R], place: str) -> R:
+    with _naming(place):
+        outline = msgspec.json.decode(raw, type=_outline(kind, strict=True))
+    return _filled(outline, kind, f"{place}.")
 
 
 @contextmanager
