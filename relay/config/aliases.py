@@ -54,6 +54,13 @@ class Aliases:
         name = self._name_for(address, was_bare) if self._direct else None
         return tuple(one for one in self._final[name] if one != DEV_NULL) if name else (address,)
 
+    def expand_own(self, address: str) -> tuple[str, ...]:
+        """For the relay's own mail, which has no client to try again once an empty list has been filled.
+
+        It then keeps its address, so it stays in sight in the queue. Only /dev/null drops it.
+        """
+        return self.expand(address) or (() if self.discards(address) else (address,))
+
     def discards(self, address: str, *, was_bare: bool = False) -> bool:
         """Whether the file names /dev/null for it. An empty list may only be in the middle of a rewrite."""
         name = self._name_for(address, was_bare)

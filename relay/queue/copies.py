@@ -37,7 +37,7 @@ class Copies:
         served = {row.address.lower() for row in original.rows if not row.finished}
         addressees = [
             Addressee(one, "NEVER")
-            for one in self._aliases().expand(str(archive))
+            for one in self._aliases().expand_own(str(archive))
             if one.lower() not in served
         ]
         if not addressees:

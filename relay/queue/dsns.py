@@ -71,4 +71,4 @@ class Dsns:
         return [arrival]
 
     def _addressees(self, address: str) -> list[Addressee]:
-        return [Addressee(one) for one in self._aliases().expand(address)]
+        return [Addressee(one) for one in self._aliases().expand_own(address)]

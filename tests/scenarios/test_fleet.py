@@ -35,6 +35,14 @@ def test_dev_null_takes_mail_and_reports_and_sends_nothing(start_relay, tmp_path
     assert not os.listdir(relay.app.queue.store.files.folder)
 
 
+def test_a_report_to_an_empty_list_is_not_dropped(start_relay, tmp_path):
+    (tmp_path / "aliases").write_text("team: :include:team.list\n")
+    (tmp_path / "team.list").write_text("")
+    relay = start_relay(aliases_file=str(tmp_path / "aliases"))
+    relay.send("unknown@example.net", sender="team")
+    assert "unknown@example.net" in relay.wait_for_mail("team@relay.test").text
+
+
 @pytest.mark.parametrize("text", ["Hello", LARGE], ids=["small", "large"])
 def test_the_archive_gets_one_signed_copy_that_leads_nowhere(start_relay, signing, text, engine):  # noqa: F811
     relay = start_relay(copy_to=ARCHIVE, dkim=signing[0], **engine)
