@@ -34,7 +34,9 @@ def operations_of(queue: OpenQueue, presence: Callable[[], Presence] | None = No
     views = QueueViews(clock, store, overview, outlooks)
     resends = Resends(clock, store, queue.arrivals, queue.suppressions, admission, scheduler)
     changes = QueueChanges(clock, store, scheduler, resends, views, outlooks)
-    destinations = DestinationOperations(settings, queue.router, clock, scheduler.controls, overview)
+    destinations = DestinationOperations(
+        settings, queue.router, clock, scheduler.controls, overview, scheduler.destinations
+    )
     sources = SourceOperations(settings, clock, scheduler.controls, overview)
     suppressions = SuppressionOperations(settings, clock, store, queue.users.directory)
     users = UserOperations(settings, clock, store, queue.users, changes, queue.webhooks)

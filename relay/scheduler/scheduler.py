@@ -22,6 +22,7 @@ from relay.scheduler.backlog import Backlog
 from relay.scheduler.blocks import Blocks
 from relay.scheduler.controls import Controls
 from relay.scheduler.crew import Crew
+from relay.scheduler.destination_list import DestinationList
 from relay.scheduler.dispatcher import Dispatcher
 from relay.scheduler.health import Health
 from relay.scheduler.lane import LaneState
@@ -99,6 +100,7 @@ class Scheduler:
         self.overview = Overview(
             settings, router, clock, self.backlog, self.restraints, self.crew, lambda: self.partition
         )
+        self.destinations = DestinationList(settings, clock, self.overview, self.crew)
         self.controls = Controls(
             clock, store, self.restraints.overrides, waitlist, self.health, self.overview
         )

@@ -30,8 +30,9 @@ from relay.delivery.dns.resolver import DnsTrouble
 from relay.delivery.target import Router
 from relay.log import log
 from relay.scheduler.controls import Controls
+from relay.scheduler.destination_list import DestinationList, DestinationView
 from relay.scheduler.overrides import Override
-from relay.scheduler.overview import DestinationView, Overview
+from relay.scheduler.overview import Overview
 from relay.scheduler.waits import Wait, Why
 
 _WORST_FIRST: Final = ("paused", "down", "over_quota", "warming", "limited", "slowed", "stalled")
@@ -47,13 +48,14 @@ class DestinationOperations:
         clock: Clock,
         controls: Controls,
         overview: Overview,
+        listing: DestinationList,
     ) -> None:
         self._settings, self._router, self._clock = settings, router, clock
-        self._controls, self._overview = controls, overview
+        self._controls, self._overview, self._listing = controls, overview, listing
 
     async def list(self, request: ListDestinations) -> Destinations:
         start = whole_number(request.cursor, "cursor")
-        views, total = await self._overview.destinations(
+        views, total = await self._listing.page(
             with_a_labels(request.search.rpartition("@")[2]).lower(),
             start,
             request.limit,

@@ -27,8 +27,9 @@ from relay.core.pacing.warm_up import Progress
 from relay.core.units import Rate, format_time
 from relay.log import log
 from relay.scheduler.controls import Controls
+from relay.scheduler.inspection import shown_blocks
 from relay.scheduler.overrides import Override
-from relay.scheduler.overview import Overview, shown_blocks
+from relay.scheduler.overview import Overview
 from relay.scheduler.restraints import Restraints
 
 _HELD_BACK: Final = ("paused", "absent", "limited")
