@@ -29,6 +29,18 @@ _OWN_KINDS: Final[dict[Why, WaitsFor]] = {
     Why.WARMING: "warming",
     Why.ABSENT: "absent",
 }
+OUTLAST_A_RETRY: Final = {
+    "scheduled": "its sender set a later time",
+    "paused": "an operator paused its destination, its class or our address",
+    "limited": "its destination or our address has reached a limit",
+    "warming": "our address is warming up, and has sent its day's allowance",
+    "absent": "no running relay has our address",
+    "route": "it needs a route that rewrites its From field",
+    "user": "its user is suspended or removed",
+    "domain": "its sender's domain may not be used",
+    "key": "its DKIM key cannot be used",
+    "suppressed": "the address is suppressed",
+}
 
 
 def kind_of(why: Why, block: Block | None) -> Literal["paused", "down", "limited", "slowed"]:
@@ -60,6 +72,12 @@ def waits_for(outlook: Outlook) -> WaitsFor | None:
     if standing.wait:
         return kind_of_wait(standing.wait)
     return "connection" if standing.slow else None
+
+
+def outlasts_a_retry(row: Recipient, outlook: Outlook, now: float) -> str:
+    """What would still keep an unfinished row after a retry or a release, if anything would."""
+    why = "scheduled" if row.message.options.send_at > now else waits_for(outlook) or ""
+    return why if why in OUTLAST_A_RETRY else ""
 
 
 def awaited(slow: SlowConnection, now: float) -> str:

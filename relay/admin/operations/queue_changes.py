@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from relay.admin.operations import filters
 from relay.admin.operations.caller import ADMIN, Caller
-from relay.admin.operations.narrative import waits_for
+from relay.admin.operations.narrative import OUTLAST_A_RETRY, outlasts_a_retry
 from relay.admin.operations.outlooks import Outlooks
 from relay.admin.operations.problems import invalid
 from relay.admin.operations.queue_views import QueueViews, unknown_message
@@ -30,18 +30,6 @@ _FOUND_AT_ONCE: Final = 5000
 _READ_AT_ONCE: Final = 1000
 _CHANGED_AT_ONCE: Final = 250
 _GROUPS_SHOWN: Final = 8
-_OUTLAST_A_RETRY: Final = {
-    "scheduled": "its sender set a later time",
-    "paused": "an operator paused its destination, its class or our address",
-    "limited": "its destination or our address has reached a limit",
-    "warming": "our address is warming up, and has sent its day's allowance",
-    "absent": "no running relay has our address",
-    "route": "it needs a route that rewrites its From field",
-    "user": "its user is suspended or removed",
-    "domain": "its sender's domain may not be used",
-    "key": "its DKIM key cannot be used",
-    "suppressed": "the address is suppressed",
-}
 # An action also applies to mail that an earlier, pending action is about to bring into its state.
 _RELEASES: Final = (model.Action.RELEASE, model.Action.USER_RELEASE)
 _FOLLOWS: Final = {
@@ -172,10 +160,9 @@ class QueueChanges:
         for start in range(0, len(ids), _READ_AT_ONCE):
             rows, now = await self._store.rows_by_id(ids[start : start + _READ_AT_ONCE]), self._clock.now()
             for row, outlook in zip(rows, await self._outlooks.of(rows), strict=True):
-                why = "scheduled" if row.message.options.send_at > now else waits_for(outlook) or ""
-                if why in _OUTLAST_A_RETRY and not row.finished:
+                if not row.finished and (why := outlasts_a_retry(row, outlook, now)):
                     counts[why] += 1
-        return [StillWaiting(why, _OUTLAST_A_RETRY[why], count) for why, count in counts.items()]
+        return [StillWaiting(why, OUTLAST_A_RETRY[why], count) for why, count in counts.items()]
 
 
 def _asked_of_rows(action: Action, caller: Caller) -> model.Action | None:

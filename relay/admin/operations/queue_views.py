@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from relay.admin.operations import filters
 from relay.admin.operations.later_feedback import bounce_in, kinds_of
-from relay.admin.operations.narrative import narrate, waits_for
+from relay.admin.operations.narrative import narrate, outlasts_a_retry, waits_for
 from relay.admin.operations.outlooks import Outlook, Outlooks
 from relay.admin.operations.problems import Problem, parsed
 from relay.admin.operations.requests import Filter, GroupBy, GroupQueue, ListQueue, ShowMessage
@@ -47,10 +47,9 @@ class QueueViews:
     async def rows(self, request: ListQueue) -> Rows:
         store, wanted = self._store, await self._search(request)
         page, cursor = await self._page(wanted, request)
-        shown = [
-            _shown(Row, *pair, request.user) for pair in zip(page, await self._outlooks.of(page), strict=True)
-        ]
-        found = Rows(shown, cursor, format_time(self._clock.now()))
+        outlooks, now = await self._outlooks.of(page), self._clock.now()
+        shown = [_shown(Row, *pair, request.user, now) for pair in zip(page, outlooks, strict=True)]
+        found = Rows(shown, cursor, format_time(now))
         if request.total:
             found.total = await store.count(wanted) if cursor or request.cursor else len(page)
         if (wanted.recipient or wanted.sender) and not request.cursor:
@@ -94,7 +93,7 @@ class QueueViews:
         present = Present(self._clock.now(), zone_named(request.zone) if request.zone else None)
         recipients = []
         for row, outlook in zip(rows, await self._outlooks.of(rows), strict=True):
-            recipients.append(shown := _shown(ExplainedRow, row, outlook, request.user))
+            recipients.append(shown := _shown(ExplainedRow, row, outlook, request.user, present.now))
             shown.explanation = narrate(row, outlook, present)
         return Story(
             **_facts_of(rows[0].message),
@@ -129,7 +128,8 @@ def _facts_of(message: Message) -> dict[str, Any]:
     }
 
 
-def _shown(kind: type[R], row: Recipient, outlook: Outlook, user: str | None) -> R:
+def _shown(kind: type[R], row: Recipient, outlook: Outlook, user: str | None, now: float) -> R:
+    is_waiting = row.state is State.QUEUED and not outlook.standing.sending
     shown = kind(
         **_facts_of(row.message),
         recipient=row.address,
@@ -144,6 +144,7 @@ def _shown(kind: type[R], row: Recipient, outlook: Outlook, user: str | None) ->
         reason=row.reason,
         finished=time_or_none(row.finished),
         waits_for=waits_for(outlook) if row.state is State.QUEUED else None,
+        can_retry=is_waiting and not outlasts_a_retry(row, outlook, now),
         can_resend=row.state is State.FAILED and outlook.has_body and not outlook.stop,
         resent_as=queue_id(row.resent_as) if row.resent_as else None,
         bounce=bounce_in(outlook.later),

@@ -75,6 +75,7 @@ class Row(MessageFacts, kw_only=True, gc=False):
     reason: str
     finished: str | None
     waits_for: WaitsFor | None
+    can_retry: bool
     can_resend: bool
     resent_as: str | None
     bounce: str  # What a bounce after its delivery said.

@@ -3,7 +3,7 @@
 import { post } from "./api.js";
 import { ask, perform } from "./dialog.js";
 import { h } from "./dom.js";
-import { counted, number, secondsSince, words } from "./format.js";
+import { counted, number, words } from "./format.js";
 import { href } from "./route.js";
 import { button, facts, link, notice } from "./widgets.js";
 
@@ -31,17 +31,6 @@ const ACTIONS = {
     effect: "Their mail is never sent, and no bounce tells its sender. This cannot be undone.",
   },
 };
-const NO_RETRY_HELPS = [
-  "paused",
-  "warming",
-  "absent",
-  "route",
-  "user",
-  "domain",
-  "key",
-  "suppressed",
-  "sending",
-];
 
 /** For a search. At the click, `scopeOf` gives its `filter`, and that filter in words as `described`. */
 export function searchButtons(states, scopeOf) {
@@ -53,11 +42,10 @@ export function searchButtons(states, scopeOf) {
 }
 
 /** Only the actions that would do something. Those that can be undone need no confirmation. */
-export function messageButtons({ queue_id, recipients, send_at }) {
+export function messageButtons({ queue_id, recipients }) {
   const filter = { queue_id: [queue_id] };
-  const isScheduled = send_at && secondsSince(send_at) < 0;
   const helps = {
-    retry: (row) => !isScheduled && !NO_RETRY_HELPS.includes(row.waits_for),
+    retry: (row) => row.can_retry,
     resend: (row) => row.can_resend,
   };
   return Object.keys(ACTIONS).map((action) => {
