@@ -1,7 +1,7 @@
 """What admission reads from a message's header fields, and what it adds to them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
@@ -108,14 +108,18 @@ def is_authored_by(may_send_as: Callable[[str], bool], head: Head) -> bool:
     return all(map(may_send_as, domains))
 
 
-def domains_in_from(head: Head) -> Iterator[str]:
-    """Each domain that a receiver might take for the author's, even if From names several or is malformed."""
+def may_name(is_sought: Callable[[str], bool], head: Head) -> bool:
+    """Whether a receiver might take such a domain for the author's, even in a malformed From field."""
     if head.author:
-        yield head.author
-        return
-    for domain in exposed_domains(b",".join(field_values(head.fields, b"from"))[:LONGEST_FROM]):
+        return is_sought(head.author)
+    value = b",".join(field_values(head.fields, b"from"))
+    if len(value) > LONGEST_FROM:  # It is not read, so it could name anyone.
+        return True
+    for domain in exposed_domains(value):
         with suppress(BadAddress):
-            yield parse_domain(domain.decode(errors="replace").rstrip(".")).lower()
+            if is_sought(parse_domain(domain.decode(errors="replace").rstrip(".")).lower()):
+                return True
+    return False
 
 
 def class_by_rules(settings: Settings, envelope: Envelope, head: Head) -> str | None:

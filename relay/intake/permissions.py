@@ -9,7 +9,7 @@ from relay.core.model import Message
 from relay.core.refused import Refused
 from relay.core.units import Rate
 from relay.intake.envelope import Client, Envelope
-from relay.intake.head import Head, domains_in_from, is_authored_by
+from relay.intake.head import Head, is_authored_by, may_name
 from relay.intake.turned_away import Ground, TurnedAway
 from relay.store.change import Charge
 from relay.users.users import Users
@@ -64,7 +64,7 @@ class Permissions:
     def may_be_author(self, name: str, head: Head) -> bool:
         user = self._directory.user(name)
         if user and user.sender_domains is None:
-            return not any(self._directory.is_anothers(domain, name) for domain in domains_in_from(head))
+            return not may_name(lambda domain: self._directory.is_anothers(domain, name), head)
         return is_authored_by(partial(self._directory.may_send_as, name), head)
 
     def count_message(self, name: str) -> Charge | None:

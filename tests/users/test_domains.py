@@ -110,6 +110,7 @@ def test_a_user_that_may_send_as_anyone_cannot_name_anothers_domain_in_an_unusua
     admin.customer("shop")
     for author in ("x@any.test, y@SHOP.test", "x@any.test\r\nFrom: y@eu.shop.test", "y@shop.test."):
         assert status_with(author) == 403, author
+    assert status_with("word\r\n " * 1700 + "<y@shop.test>") == 403
     assert status_with('x@any.test, "y@shop.test" <y@other.test>') == 202
 
 
