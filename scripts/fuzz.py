@@ -238,7 +238,7 @@ def dns_replies(data: bytes) -> None:
     name = dns.name.from_text("one.test.")
     for kind in (MX, A, TXT, TLSA) if len(data) >= 10 else ():
         with suppress(BadReply):
-            answer = answer_in(read_reply(b"id" + data, (name.to_wire() or b"") + bytes(4), kind), name, kind)
+            answer = answer_in(read_reply(b"id" + data, (name.to_wire() or b"") + bytes(4)), name, kind)
             hosts = [name for _, name in answer.records] if kind == MX else []
             assert not re.search(r"[^!-~]", "".join([answer.canonical, *hosts]))
 

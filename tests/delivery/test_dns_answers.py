@@ -7,7 +7,7 @@ import dns.name
 import dns.rcode
 import dns.rrset
 import pytest
-from dns.rdatatype import MX, TLSA, A
+from dns.rdatatype import MX, NS, OPT, TLSA, TXT, A
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,7 +24,7 @@ def reply_with(*answers, kind=MX):
 
 def read(wire, kind=MX):
     name = dns.name.from_text("one.test.")
-    return answer_in(read_reply(wire, name.to_wire() + struct.pack("!2H", kind, 1), kind), name, kind)
+    return answer_in(read_reply(wire, name.to_wire() + struct.pack("!2H", kind, 1)), name, kind)
 
 
 SAMPLE = reply_with(("one.test.", "CNAME", "two.test."), ("two.test.", "MX", "1 a.two.test.")).to_wire()
@@ -74,3 +74,18 @@ def test_a_reply_reads_as_it_does_to_dnspython():
             for rrset in theirs.additional
             if rrset.rdtype == A
         }
+
+
+@pytest.mark.parametrize(
+    ("counts", "record"),
+    [
+        ((1, 0), b"\0" + struct.pack("!HHIH", OPT, 1232, 0, 0)),
+        ((1, 0), b"\xc0\x0c" + struct.pack("!HHIH", TXT, 1, 60, 1) + b"\x09"),
+        ((0, 1), b"\xc0\x0c" + struct.pack("!HHIH", NS, 3, 60, 1) + b"\0"),
+    ],
+    ids=["OPT as an answer", "a corrupt record of another type", "a referral of another class"],
+)
+def test_a_record_out_of_place_is_not_taken_for_absence(counts, record):
+    question = dns.message.make_query("one.test.", MX).to_wire()[12:]
+    with pytest.raises(BadReply):
+        read(struct.pack("!6H", 1, 0x8180, 1, *counts, 0) + question + record)

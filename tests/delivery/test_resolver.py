@@ -333,6 +333,7 @@ async def test_strays_are_ignored_and_ids_and_ports_vary(clock):
             ports.add(peer[1])
             server.sendto(b"?", peer)
             server.sendto(wire, peer)
+            server.sendto(wire[:2] + b"\xa9\x80" + wire[4:], peer)  # The reply to an UPDATE.
             for name, number, host in [
                 (f"d{n}.test.", query.id ^ 1, "wrong"),
                 ("other.test.", query.id, "wrong"),

@@ -125,7 +125,7 @@ def _glue(
     They count if the host is within the domain, or if our own name server holds the domain's zone.
     """
     glue = []
-    for host in [record.exchange for record in found]:
+    for host in {record.exchange.labels: record.exchange for record in found}.values():
         own = [record for record in additional if record.kind == A and _is_same_name(record.name, host)]
         if own and (is_local or host.is_subdomain(domain)):
             addresses = dict.fromkeys([record.value.address for record in own])

@@ -38,6 +38,7 @@ _EDNS_SIZE: Final = 1232  # The most that no common path fragments.
 _LARGEST_DATAGRAM: Final = 8192  # Some servers send more than they were offered.
 _NO_EDNS: Final = (dns.rcode.FORMERR, dns.rcode.NOTIMP, dns.rcode.BADVERS)  # RFC 6891 §7.
 _QR, _TC = int(QR), int(TC)
+_OPCODE: Final = 0x7800  # These bits are zero for a query and its reply.
 _BACKEND: Final[Any] = dns.asyncbackend.get_backend("asyncio")
 
 
@@ -128,7 +129,7 @@ class NameServers:
             else:  # Building it as a message takes ten times as long.
                 query = struct.pack(HEADER, query_id, self._flags, 1, 0, 0, 0) + question
             async with asyncio.timeout_at(min(deadline, now() + wait)):
-                reply = read_reply(await _over_udp(server, query, query_id, question), question, kind)
+                reply = read_reply(await _over_udp(server, query, query_id, question), question)
             if not (reply.flags & _TC or (edns and reply.code in _NO_EDNS)):
                 return reply
         async with asyncio.timeout_at(min(deadline, now() + _TCP_WAIT)):
@@ -136,7 +137,7 @@ class NameServers:
                 dns.message.make_query(name, kind, flags=self._flags),
                 server.host, port=server.port, ignore_trailing=True, backend=_BACKEND,
             )  # fmt: skip
-        return read_reply(message.wire or b"", question, kind)
+        return read_reply(message.wire or b"", question)
 
 
 async def _over_udp(server: Endpoint, query: bytes, query_id: int, question: bytes) -> bytes:
@@ -164,8 +165,8 @@ def _is_reply_to(wire: bytes, query_id: int, question: bytes) -> bool:
     if len(wire) < (start := struct.calcsize(HEADER)):
         return False
     own_id, flags, questions, *_ = struct.unpack_from(HEADER, wire)
-    if own_id != query_id or not flags & _QR:
+    if own_id != query_id or flags & (_QR | _OPCODE) != _QR:
         return False
     if not questions:  # Servers that refuse a query do not always repeat it.
-        return flags & 0xF not in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
+        return read_reply(wire, question).code not in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
     return questions == 1 and wire[start : start + len(question)].lower() == question.lower()

@@ -11,7 +11,7 @@ import dns.rdata
 import dns.wire
 import msgspec
 from dns.rdataclass import IN
-from dns.rdatatype import CNAME, OPT, SOA, TLSA, A, RdataType
+from dns.rdatatype import OPT, SOA, TLSA, A, RdataType
 
 HEADER: Final = "!6H"  # An id, the flags, and the number of entries in each section (RFC 1035 §4.1.1).
 _LONGEST_TTL: Final = 2**31 - 1  # A longer one counts as zero (RFC 2181 §8).
@@ -22,7 +22,7 @@ class Record(msgspec.Struct, gc=False):
     name: dns.name.Name
     kind: int
     ttl: int
-    value: Any  # None for a type that the question has no use for, and for a TLSA digest of the wrong length.
+    value: Any  # None for an extra record that we have no use for, and for a TLSA digest of the wrong length.
 
 
 class Reply(msgspec.Struct, gc=False):
@@ -35,7 +35,7 @@ class Reply(msgspec.Struct, gc=False):
     is_malformed: bool = False
 
 
-def read_reply(wire: bytes, question: bytes, kind: RdataType) -> Reply:
+def read_reply(wire: bytes, question: bytes) -> Reply:
     """`wire` has a whole header, and repeats either the `question` or none."""
     parser = dns.wire.Parser(wire)
     _, flags, questions, *counts = parser.get_struct(HEADER)
@@ -45,13 +45,17 @@ def read_reply(wire: bytes, question: bytes, kind: RdataType) -> Reply:
         for section, count in zip((reply.answer, reply.authority, reply.additional), counts, strict=True):
             for _ in range(count):
                 name = parser.get_name(decompress=True)
-                own_kind, own_class, ttl, size = parser.get_struct("!HHIH")
+                kind, record_class, ttl, size = parser.get_struct("!HHIH")
                 end = parser.current + size
-                if own_kind == OPT:
+                if kind == OPT and section is reply.additional:
                     reply.code |= ttl >> 24 << 4  # RFC 6891 §6.1.3
-                elif own_class == IN:
-                    value = _value(parser, own_kind, size) if own_kind in (kind, CNAME, SOA, A) else None
-                    section.append(Record(name, own_kind, ttl if ttl <= _LONGEST_TTL else 0, value))
+                elif kind != OPT and record_class == IN:
+                    value = (
+                        _value(parser, kind, size) if section is reply.answer or kind in (SOA, A) else None
+                    )
+                    section.append(Record(name, kind, ttl if ttl <= _LONGEST_TTL else 0, value))
+                elif section is not reply.additional:
+                    reply.is_malformed = True
                 parser.seek(end)
     except dns.exception.DNSException:
         reply.is_malformed = True
