@@ -124,9 +124,13 @@ def _content_size(outline: Any, kind: type[Request]) -> int:
             if any(islice(re.finditer(rb"\{", raw), _MOST_BRACES, None)):
                 raise Problem(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"{field.key}: there are too many")
             with _naming(field.key):
-                items = msgspec.json.decode(raw, type=GenericAlias(list, _outline(field.item, strict=False)))
+                items = _outlines(raw, field.item, strict=False)
             size += sum(_content_size(item, field.item) for item in items)
     return size
+
+
+def _outlines(raw: Raw, kind: type[Request], *, strict: bool) -> Any:
+    return msgspec.json.decode(raw, type=GenericAlias(list, _outline(kind, strict=strict)))
 
 
 def _filled(outline: Any, kind: type[R], within: str) -> R:
@@ -142,9 +146,13 @@ def _value(raw: Raw, field: Field, place: str) -> object:
     if field.form in _CONTENT:
         return _CONTENT[field.form](raw)
     if field.holds_requests:
+        # The outlines come first, since they stop at the first item that is no object.
+        pairs = zip(
+            _outlines(raw, field.item, strict=True), msgspec.json.decode(raw, type=list[Raw]), strict=True
+        )
         items = [
-            _if_small_and_tidy(item, field.item) or _item(item, field.item, f"{place}[{number}]")
-            for number, item in enumerate(msgspec.json.decode(raw, type=list[Raw]))
+            _if_small_and_tidy(whole, field.item) or _filled(outline, field.item, f"{place}[{number}].")
+            for number, (outline, whole) in enumerate(pairs)
         ]
         return msgspec.convert(items, field.type)
     if field.holds_words:
@@ -153,12 +161,6 @@ def _value(raw: Raw, field: Field, place: str) -> object:
     if len(raw) > most:
         raise _too_large(f"{place}: it", most)
     return msgspec.json.decode(raw, type=field.type)
-
-
-def _item(raw: Raw, kind: type[R], place: str) -> R:
-    with _naming(place):
-        outline = msgspec.json.decode(raw, type=_outline(kind, strict=True))
-    return _filled(outline, kind, f"{place}.")
 
 
 @contextmanager
