@@ -60,6 +60,8 @@ def report(as_csv: bool, limit: int | None, **given: Any) -> None:
         _print_table(found)
     span = " to ".join(time[:16].replace("T", " ") for time in (found.since, found.until))
     output.note(f"{'From' if found.rows else 'There was no such mail from'} {span} {found.time_zone}.")
+    if found.caveat:
+        output.note(found.caveat)
     if len(found.rows) < found.row_count:
         output.note(f"These are {len(found.rows):,} of {found.row_count:,} rows. See --limit and --since.")
 

@@ -8,7 +8,7 @@ from relay.clock import Clock
 from relay.reports.counting import Counting
 from relay.reports.cuts import cut_with
 from relay.reports.periods import DAY, HOUR, MINUTE, SPANS, ceiling, cover, floor
-from relay.store.rollups import COUNTS, TOTALS, Period, Progress, Row, Stretch
+from relay.store.rollups import COUNTS, OTHER, TOTALS, Period, Progress, Row, Stretch
 from relay.store.store import Store
 
 _MOST_ROWS: Final = 500_000  # In an answer, before any limit is applied.
@@ -27,6 +27,7 @@ class Sums(NamedTuple):
     hours_since: int  # Before this, hours have been merged into days.
     rows: list[Row]
     total: Row
+    is_complete: bool  # Otherwise some of the mail that was asked for may have been counted as "other".
 
 
 class Reading:
@@ -60,13 +61,22 @@ class Reading:
         hours_from = min(max(first, hours_since), end) if step == HOUR else end
         spans = [span for span in SPANS if span <= DAY or not step]
         stretches = cover(first, hours_from, spans, progress.merged) + cover(hours_from, end, [HOUR], {})
-        rows = await self._add_up(cut_with([*wanted, *by]), stretches, wanted, by, step)
+        rows = await self._add_up(cut := cut_with([*wanted, *by]), stretches, wanted, by, step)
+        is_complete = not await self._has_other(cut, stretches, wanted)
         if len(rows) <= 1:
-            return Sums(first, end, hours_since, rows, _total(rows, rows[0][-1] if rows else ""))
+            return Sums(first, end, hours_since, rows, _total(rows, rows[0][-1] if rows else ""), is_complete)
         # Joining every row's waits would give the same, but takes as long again.
         stretches = cover(first, end, SPANS, progress.merged)
-        whole = await self._add_up(cut_with([*wanted, *by] if wanted else ()), stretches, wanted, (), 0)
-        return Sums(first, end, hours_since, rows, _total(rows, whole[0][-1] if whole else ""))
+        whole = await self._add_up(cut if wanted else TOTALS, stretches, wanted, (), 0)
+        return Sums(first, end, hours_since, rows, _total(rows, whole[0][-1] if whole else ""), is_complete)
+
+    async def _has_other(self, cut: int, stretches: Sequence[Stretch], wanted: Mapping[str, str]) -> bool:
+        """Whether any field that is filtered on has had rare values folded. Users never are."""
+        user = {name: value for name, value in wanted.items() if name == "user"}
+        for name in wanted.keys() - user.keys():
+            if wanted[name] != OTHER and await self._add_up(cut, stretches, user | {name: OTHER}, (), 0):
+                return True
+        return False
 
     async def _add_up(
         self, cut: int, stretches: Sequence[Stretch], wanted: Mapping[str, str], by: Sequence[str], step: int

@@ -112,3 +112,13 @@ def test_events_stay_until_they_are_counted(start_relay, monkeypatch):
         relay.send()
         relay.advance("1d")
     assert rows(api_of(relay), by="sender_domain")[0]["sender_domain"] == "example.com"
+
+
+def test_a_filtered_report_says_when_its_value_may_have_been_counted_as_other(relay, api):
+    api.submit("ana@example.net", tag="first")
+    assert not api.get("/v1/report", tag="first")["caveat"]
+    for number in range(210):
+        api.submit("ana@example.net", tag=f"order-{number}")
+    relay.advance("2h")
+    assert "too low" in api.get("/v1/report", tag="order-7")["caveat"]
+    assert not api.get("/v1/report", by="tag")["caveat"] and not api.get("/v1/report", tag="other")["caveat"]

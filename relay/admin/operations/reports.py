@@ -26,6 +26,10 @@ from relay.store.rollups import COUNTS, FIELDS, OTHER, Row
 LIMITS: Final = {"bounce_rate": 0.05, "complaint_rate": 0.001}
 FIGURES: Final = (*COUNTS, *LIMITS, "p50_seconds", "p95_seconds")
 _STEPS: Final = {"hour": HOUR, "day": DAY}
+_INCOMPLETE: Final = (
+    'In this period, rare values of a field that you filtered by were counted as "other".'
+    " If yours was one of them, these figures are too low."
+)
 _LAST_TIME: Final = parse_time("9999-01-01T00:00:00Z")
 _OWN_FIGURES: Final = slice(-len(COUNTS) - 1, None)
 
@@ -64,6 +68,7 @@ class ReportOperations:
             row_count=len(sums.rows),
             total=_row(sums.total, {}),
             limits=LIMITS,
+            caveat="" if sums.is_complete else _INCOMPLETE,
         )
 
 

@@ -694,3 +694,4 @@ class Report(Struct):
     row_count: int  # More than there are `rows`, if `limit` left some out.
     total: ReportRow
     limits: dict[str, float]  # The rates at which the large providers object.
+    caveat: str  # Why the figures may be too low, if they may.

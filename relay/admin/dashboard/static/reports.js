@@ -105,7 +105,10 @@ async function report(asked, by) {
   if (!found.row_count)
     return h(
       "div.card",
-      empty("There was no such mail.", `From ${span} UTC. Reports go back as far as retention.reports.`),
+      empty(
+        "There was no such mail.",
+        `From ${span} UTC. ${found.caveat || "Reports go back as far as retention.reports."}`,
+      ),
     );
   const end = Math.min(until, now + 1);
   const [unit, step] = end - since <= 3 * DAY && now - since < 7 * DAY ? ["hour", HOUR] : ["day", DAY];
@@ -143,7 +146,7 @@ async function report(asked, by) {
       null,
       h("div.report", rowTable(found)),
     ),
-    h("p.quiet", `From ${span} UTC.${cut}`),
+    h("p.quiet", `From ${span} UTC.${cut} ${found.caveat}`),
   ];
 }
 
