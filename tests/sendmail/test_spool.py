@@ -118,6 +118,20 @@ def test_each_recipient_has_its_own_fate(relay, run, spool, spooled):
     assert flush("-qI", file.name).status == os.EX_NOINPUT
 
 
+@pytest.mark.parametrize(
+    ("reply", "connections"),
+    [("550 5.1.1 Who?", [1, 1, 1]), ("451 4.3.0 Later", [1, 1, 1]), ("421 4.3.2 Closing", [1, 2, 2])],
+)
+def test_a_run_keeps_its_connection_for_as_long_as_it_works(relay, run, spooled, reply, connections):
+    for name in ("a", "refused", "b", "c"):
+        spooled(f"{name}@x.test")
+    server = relay.add_host("other.test")
+    server.on("rcpt", reply, to="refused@*")
+    assert run("-q", url=f"smtp://{server.address}").status == 0
+    assert server.delivered == ["a@x.test", "b@x.test", "c@x.test"]
+    assert [mail.connection for mail in relay.mail] == connections
+
+
 def test_mail_is_given_up_after_five_days_even_while_the_relay_is_away(relay, run, spooled):
     young, old = spooled("young@x.test"), spooled("old@x.test")
     for file, days in ((young, 4.9), (old, 5.1)):

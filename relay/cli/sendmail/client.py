@@ -5,7 +5,7 @@ import smtplib
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 
-from relay.cli.sendmail.connection import LONGEST_REPLY, connected, refusal
+from relay.cli.sendmail.connection import LONGEST_REPLY, KeptConnection, connected, refusal
 from relay.cli.sendmail.message import Letter, completed_recipient
 from relay.cli.sendmail.options import TRY_AGAIN, Failure
 from relay.config.sendmail import Sendmail
@@ -58,11 +58,11 @@ class Submission:
         """For good."""
         return list(dict.fromkeys(self._refusals.values()))
 
-    def attempt(self) -> None:
+    def attempt(self, kept: KeptConnection | None = None) -> None:
         self.deferred, self.reached_relay = [], False
         try:
             if self.waiting:
-                with connected(self._settings) as (smtp, domain):
+                with (kept.connected if kept else connected)(self._settings) as (smtp, domain):
                     self.reached_relay = True
                     while self._transact(smtp, domain):
                         pass

@@ -42,6 +42,42 @@ def connected(settings: Sendmail) -> Iterator[tuple[smtplib.SMTP, str]]:
         raise Failure(TRY_AGAIN, f"cannot use the relay at {settings.url}: {why}") from None
 
 
+class KeptConnection:
+    """One connection for a run of messages, since a TLS handshake and a login cost more than a message."""
+
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+        self._open: tuple[smtplib.SMTP, str] | None = None
+
+    @contextlib.contextmanager
+    def connected(self, settings: Sendmail) -> Iterator[tuple[smtplib.SMTP, str]]:
+        """Like the function of that name, but the connection stays open unless there was trouble."""
+        if not (self._open and _is_ready_again(self._open[0])):
+            self.close()
+            self._open = self._stack.enter_context(connected(settings))
+        try:
+            yield self._open
+        except BaseException:
+            self._open = None
+            with self._stack:  # This closes the connection, and turns the error into a Failure.
+                raise
+
+    def close(self) -> None:
+        self._open = None
+        self._stack.close()
+
+
+def _is_ready_again(smtp: smtplib.SMTP) -> bool:
+    """The last message may have left a transaction open, and the relay may have hung up since."""
+    with contextlib.suppress(OSError):
+        if smtp.sock:
+            smtp.sock.settimeout(_TIMEOUT_WITH_SPOOL)
+        if smtp.rset()[0] == 250:
+            return True
+    smtp.close()
+    return False
+
+
 def _tls(settings: Sendmail) -> ssl.SSLContext:
     if settings.tls_level != "verified":
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

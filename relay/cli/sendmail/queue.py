@@ -3,11 +3,12 @@
 import os
 import pwd
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Final
 
 from relay.cli.sendmail.client import Progress, Submission
+from relay.cli.sendmail.connection import KeptConnection
 from relay.cli.sendmail.message import account
 from relay.cli.sendmail.options import TRY_AGAIN, Failure, say
 from relay.cli.sendmail.spool import Damaged, Spool, Spooled
@@ -22,18 +23,21 @@ class QueueRun:
     def __init__(self, settings: Sendmail, spool: Spool, *, verbose: bool) -> None:
         self._settings, self._spool, self._verbose = settings, spool, verbose
         self._relay_is_away = False
+        self._connection = KeptConnection()
 
     def send_all(self) -> None:
         """Once the relay is found to be away, the rest are only checked for their age."""
         self._spool.remove_abandoned()
-        for name in self._spool.names():
-            self._send(name, afresh=False)
+        with closing(self._connection):
+            for name in self._spool.names():
+                self._send(name, afresh=False)
 
     def send_again(self, name: str) -> None:
         """Even if it was given up."""
         if name not in self._spool.names():
             raise Failure(os.EX_NOINPUT, f"you have no message {name} in the spool; see mailq")
-        self._send(name, afresh=True)
+        with closing(self._connection):
+            self._send(name, afresh=True)
 
     def _send(self, name: str, *, afresh: bool) -> None:
         try:
@@ -70,7 +74,7 @@ class QueueRun:
                 raise Failure(TRY_AGAIN, f"cannot write to the spool: {error.strerror}") from None
 
         submission = Submission(message.letter(), self._settings, message.progress, save)
-        submission.attempt()
+        submission.attempt(self._connection)
         self._relay_is_away = bool(submission.deferred) and not submission.reached_relay
         for queue_id in submission.queue_ids if self._verbose else ():
             print(f"{message.name}: queued as {clean_text(queue_id, 100)}")
