@@ -8,7 +8,7 @@ from typing import Final
 from relay.config.aliases_file import DEV_NULL, AliasesFile, Entry
 from relay.config.errors import SettingsError, key_path
 from relay.config.settings import Settings
-from relay.config.values import Patterns, ascii_pattern
+from relay.config.values import PatternIndex, ascii_pattern
 from relay.config.watched import Watched
 
 _DEEPEST: Final = 100
@@ -40,7 +40,7 @@ class Aliases:
                 self._direct[plain] = Entry(key_path("aliases", name), list(targets))
             except ValueError as error:
                 raise SettingsError(key_path("aliases", name), str(error)) from None
-        self._patterns = [(name, Patterns([name])) for name in self._direct if "*" in name or "?" in name]
+        self._patterns = PatternIndex(name for name in self._direct if "*" in name or "?" in name)
         self._direct = (file.entries if file else {}) | self._direct
         self._final: dict[str, tuple[str, ...]] = {}
         for name in self._direct:
@@ -82,7 +82,7 @@ class Aliases:
             for name in (local, local.partition("+")[0]) if was_bare or domain in self._own_domains else ():
                 if f"{name}@{self._hostname}" in self._file.entries:
                     return f"{name}@{self._hostname}"
-        return next((name for name, pattern in self._patterns if address in pattern), None)
+        return self._patterns.first_match(address)
 
     def _follow(self, name: str, trail: tuple[str, ...]) -> tuple[str, ...]:
         if name in trail:

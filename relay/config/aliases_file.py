@@ -27,6 +27,7 @@ class AliasesFile:
 
     def __init__(self, path: Path, hostname: str, paths: list[Path]) -> None:
         self._hostname, self._paths = hostname, paths
+        self._known = set(paths)
         self._included: dict[Path, list[str]] = {}
         self.entries: dict[str, Entry] = {}  # By whole address, in lower case.
         self.warnings: list[str] = []
@@ -45,7 +46,8 @@ class AliasesFile:
 
     def _lines(self, path: Path, named_at: str) -> Iterator[tuple[str, str]]:
         """Each line that has more than a comment, with where it is."""
-        if path not in self._paths:
+        if path not in self._known:
+            self._known.add(path)
             self._paths.append(path)
         try:
             text = path.read_text("utf-8-sig", "replace")  # Old files have comments in Latin-1.

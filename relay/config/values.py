@@ -5,6 +5,7 @@ import ipaddress
 import os
 import re
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Final, Self
 from urllib.parse import unquote
@@ -259,8 +260,11 @@ class Patterns(_Compound):
 
     def __init__(self, patterns: Iterable[str] = ()) -> None:
         self.patterns = tuple(patterns)
-        either = "|".join(map(_glob, self.patterns)) or "(?!)"
-        self._match: Callable[[str], object] = re.compile(either, re.IGNORECASE).match
+
+    @cached_property
+    def _match(self) -> Callable[[str], object]:
+        """Compiling is slow, and the patterns of most users are only ever listed."""
+        return re.compile("|".join(map(_glob, self.patterns)) or "(?!)", re.IGNORECASE).match
 
     @classmethod
     def read(cls, value: object) -> Self:
@@ -289,6 +293,23 @@ class MailPatterns(Patterns):
     @classmethod
     def read(cls, value: object) -> Self:
         return cls(map(ascii_pattern, _list_of(value)))
+
+
+class PatternIndex:
+    """Very many patterns for domains or addresses. A text is tried only against those that end as it does."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._by_ending: dict[str, list[tuple[int, Patterns]]] = {}
+        for place, pattern in enumerate(patterns):
+            ending = pattern[max(map(pattern.rfind, "*?@")) + 1 :].lower()
+            self._by_ending.setdefault(ending, []).append((place, Patterns([pattern])))
+        self._lengths = set(map(len, self._by_ending))
+
+    def first_match(self, text: str) -> str | None:
+        """The earliest pattern that matches."""
+        endings = (text[len(text) - length :].lower() for length in self._lengths if length <= len(text))
+        likely = sorted(one for ending in endings for one in self._by_ending.get(ending, ()))
+        return next((one.patterns[0] for _, one in likely if text in one), None)
 
 
 class MissingSecret(Exception):

@@ -4,6 +4,7 @@ import ipaddress
 
 import msgspec
 
+from relay.config.aliases import Aliases
 from relay.core.ids import MOST_RECIPIENTS
 from relay.core.model import Recipient
 from relay.core.refused import Refused
@@ -34,6 +35,7 @@ class Envelope(msgspec.Struct):
     envid: str = ""
     ret: str = ""
     named: set[str] = set()  # As the client gave them, in lower case, with those refused for good.
+    aliases: Aliases | None = None  # Their files are looked at once for a message, at its first recipient.
     addressees: dict[str, Addressee] = {}  # After aliases, by address.
     doomed: dict[str, Refused] = {}  # Those of them that were accepted only to be reported as failed.
     discarded: tuple[str, ...] = ()  # Those of them that are aliases for /dev/null.

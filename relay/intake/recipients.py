@@ -108,9 +108,11 @@ class RecipientChecks:
 
         # Where sendmail has completed a bare name, it gives that name as the original recipient.
         was_bare = bool(orcpt) and orcpt == f"rfc822;{text.rpartition('@')[0].replace('+', '+2B')}"
-        aliases, refusals = self._aliases(), {}
+        aliases = envelope.aliases = envelope.aliases or self._aliases()
+        refusals = {}
         if not (targets := aliases.expand(address, was_bare=was_bare)):
             if not aliases.discards(address, was_bare=was_bare):
+                envelope.aliases = None  # The client may try again in this transaction.
                 raise Refused(450, "4.2.4", "The address is an alias for a list that has nobody in it")
             envelope.addressees[address] = Addressee(address, "NEVER")
             envelope.discarded += (address,)

@@ -1,8 +1,7 @@
 """Who the users are and which domains are theirs: the settings file and the store's records, in memory."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -10,7 +9,7 @@ import msgspec
 
 from relay.config.settings import Settings, User
 from relay.config.tables import read_table
-from relay.config.values import MailPatterns
+from relay.config.values import MailPatterns, PatternIndex
 from relay.core.ids import first_id_at
 from relay.store.change import Change, StoredRecord
 from relay.store.records import former
@@ -58,7 +57,7 @@ class Directory:
             Domain: self.domains,
         }  # fmt: skip
         self._by_token: dict[bytes, str] = {}
-        self._users: dict[str, User] = {}  # Made at first use, since patterns are slow to compile.
+        self._users: dict[str, User] = {}  # Made at first use, since most users are idle.
         self._turn = asyncio.Lock()
 
     # Users.
@@ -122,26 +121,28 @@ class Directory:
         user = self.user(name)
         return user is not None and user.may_send_as(domain) and not self.is_anothers(domain, name)
 
-    def users_listing(self, domain: str, *, by_wildcard: bool) -> set[str]:
-        """Those whose `sender_domains` have it."""
+    def users_listing(self, domain: str) -> set[str]:
+        """Those whose `sender_domains` have it by name, and not only by a wildcard."""
+        return {name for name, patterns in self._sender_domains().items() if domain in patterns}
+
+    def unshared_domains(self, name: str, domains: Iterable[str]) -> list[str]:
+        """Those of the domains that are this user's, and are not shared with another."""
+        user, registered, listed = self.user(name), [], []
+        for domain in domains:
+            if (over := self.domain_over(domain)) and over.user:
+                if over.user == name:
+                    registered.append(domain)
+            elif user and user.sender_domains and domain in user.sender_domains:
+                listed.append(domain)
+        lists = self._sender_domains() if listed else {}
+        others = PatternIndex(one for other, patterns in lists.items() if other != name for one in patterns)
+        return registered + [domain for domain in listed if others.first_match(domain) is None]
+
+    def _sender_domains(self) -> dict[str, Sequence[str]]:
         lists = {name: one.settings.get("sender_domains", ()) for name, one in self.accounts.items()}
         for name, user in self._settings().users.items():
             lists[name] = user.sender_domains.patterns if user.sender_domains else ()
-        return {
-            name
-            for name, patterns in lists.items()
-            for pattern in patterns
-            if pattern == domain
-            or (by_wildcard and set(pattern) & set("*?") and fnmatchcase(domain, pattern))
-        }
-
-    def is_alone_in(self, name: str, domain: str) -> bool:
-        """Whether the domain is this user's, and is not shared with another."""
-        if (over := self.domain_over(domain)) and over.user:
-            return over.user == name
-        user = self.user(name)
-        is_listed = user is not None and user.sender_domains is not None and domain in user.sender_domains
-        return is_listed and self.users_listing(domain, by_wildcard=True) == {name}
+        return lists
 
     # Keeping up with the store.
 

@@ -91,6 +91,22 @@ def test_a_bare_name_is_only_this_machines_and_outranks_a_pattern(read):
     assert aliases.expand("info@web1.test", was_bare=True) == ("c@x.test",)
 
 
+def test_the_earliest_pattern_wins_however_the_patterns_end(read):
+    patterns = ["a*@one.test", "ab?@*", "*@*.one.test", "*@one.test", "*b@*e.test", "*@?.test"]
+    aliases = read("", aliases={one: f"{n}@to.example" for n, one in enumerate(patterns)}).current()
+    for address, place in {
+        "abc@ONE.test": 0,
+        "abc@sub.one.test": 1,
+        "b@sub.one.test": 2,
+        "b@one.test": 3,
+        "b@none.test": 4,
+        "b@e.test": 4,
+        "c@e.test": 5,
+    }.items():
+        assert aliases.expand(address) == (f"{place}@to.example",)
+    assert aliases.expand("c@none.test") == ("c@none.test",)
+
+
 def test_an_edit_holds_at_once_and_a_bad_one_is_passed_over(read, tmp_path, log):
     aliases = read("root: a@x.test")
     for name, text, target in [

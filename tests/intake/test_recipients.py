@@ -141,3 +141,16 @@ def test_a_recipient_cannot_bounce_the_copy_that_went_to_another_domain(relay):
     relay.settle()
     assert "ana@example.net" not in [event.recipient for event in relay.events() if event.type == "bounced"]
     assert relay.events("suppressed") == []
+
+
+def test_a_list_that_is_filled_again_is_taken_in_the_same_transaction(relay, tmp_path):
+    (tmp_path / "aliases").write_text("team: :include:team\n")
+    (tmp_path / "team").write_text("")
+    relay.reload(aliases_file=str(tmp_path / "aliases"))
+    with relay.smtp() as client:
+        client.mail("app@example.com")
+        assert client.rcpt("team@localhost")[0] == 450
+        (tmp_path / "team").write_text("ana@example.net\n")
+        assert client.rcpt("team@localhost")[0] == 250
+        client.data(b"Subject: x\r\n\r\nHello\r\n")
+    assert relay.wait_for_mail().recipients == ["ana@example.net"]

@@ -122,7 +122,7 @@ class DomainOperations:
         for other in [over, *under] if over and over.user else under:
             if other.user != user:
                 raise Problem(HTTPStatus.CONFLICT, f"{name} overlaps {other.name}, which is {_whose(other)}")
-        if user and (others := directory.users_listing(name, by_wildcard=False) - {user}):
+        if user and (others := directory.users_listing(name) - {user}):
             raise Problem(HTTPStatus.CONFLICT, f"{name} is in the sender_domains of the user {min(others)}")
 
     def _return_path(self, text: str, domain: str) -> str:

@@ -44,11 +44,7 @@ class SuppressionOperations:
         now = self._clock.now()
         own = None
         if (user := request.user) is not None:
-            own = [
-                one
-                for one in await self._store.suppressed_senders()
-                if self._directory.is_alone_in(user, one)
-            ]
+            own = self._directory.unshared_domains(user, await self._store.suppressed_senders())
         found = await self._store.suppressions_page(
             now, after, request.limit + 1, without_name(request.search), own
         )
