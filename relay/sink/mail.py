@@ -37,7 +37,7 @@ class Mail:
     def parsed(self) -> EmailMessage:
         return email.message_from_bytes(self.raw, policy=email.policy.default)
 
-    @property
+    @cached_property
     def subject(self) -> str:
         return str(self.parsed.get("Subject", ""))
 

@@ -54,6 +54,7 @@ class Users:
         self.directory.observers.append(lambda _: self._tell())
         # Users and authors whose mail may go. The scheduler asks several times for each message.
         self._unhindered = Recent[tuple[str, str], None](_MOST_REMEMBERED)
+        self._unopened: list[str] | None = None  # Finding them decrypts every key, and `status` asks often.
         self._told = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -139,7 +140,9 @@ class Users:
         """For the operator, so these may name files."""
         sealer = self.keyring.sealer
         faults = [*(file.fault for file in self.keyring.files), sealer.fault]
-        if unopened := self.sealed_by_another(sealer):
+        if self._unopened is None:
+            self._unopened = self.sealed_by_another(sealer)
+        if unopened := self._unopened:
             more = f" and {len(unopened) - 1:,} more" if len(unopened) > 1 else ""
             state = "does not decrypt" if sealer.is_set else "is not set, and is needed for"
             faults.append(f"store.key {state} the keys of {unopened[0]}{more}")
@@ -170,6 +173,7 @@ class Users:
 
     def _tell(self) -> None:
         self._unhindered.clear()
+        self._unopened = None
         for observer in self.observers:
             observer()
 
