@@ -32,7 +32,7 @@ def test_systemd_finds_no_fault_and_little_exposure(unit):
 
 async def test_its_commands_start_reload_and_stop_the_relay_and_systemd_is_told(unit, tmp_path_factory):
     (start,) = re.findall(r"(?m)^ExecStart=(.*)", unit.read_text())
-    reload = " && ".join(re.findall(r"(?m)^ExecReload=(.*)", unit.read_text())).replace("/bin/kill", "kill")
+    reload = " && ".join(re.findall(r"(?m)^ExecReload=(.*)", unit.read_text()))
     folder = tmp_path_factory.mktemp("unit")  # A socket's path must be short.
     (folder / "relay.toml").touch()
 
