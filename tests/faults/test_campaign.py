@@ -3,13 +3,14 @@
 import contextlib
 import math
 import sqlite3
+from functools import partial
 
 import pytest
 
 from scripts.campaign.cluster import ClusterRound
 from scripts.campaign.ledger import ClusterLedger, Fault, Ledger, Submission, digest
 from scripts.campaign.rounds import Round
-from scripts.campaign.snapshot import Snapshot
+from scripts.campaign.snapshot import Snapshot, take_snapshot
 from tests.postgres import postgres  # noqa: F401
 
 UNEXPLAINED = "repeat that no fault explains"
@@ -33,18 +34,24 @@ async def test_a_cluster_loses_no_mail_to_any_kind_of_fault(tmp_path, postgres):
 
 
 async def test_the_ledger_catches_mail_that_vanishes_from_the_queue(tmp_path):
-    def pretend_all_was_delivered(data_dir):
+    def execute(data_dir, sql):
         with contextlib.closing(sqlite3.connect(data_dir / "queue.db")) as db, db:
-            db.execute("UPDATE recipients SET state = 'delivered', finished = 1 WHERE finished = 0")
+            db.execute(sql)
 
-    _, problems = await Round(tmp_path, seed=2, meddle=pretend_all_was_delivered).play(kills=2)
+    # Receivers never take some of the recipients, so this loses mail however far the relay has got.
+    pretend = "UPDATE recipients SET state = 'delivered', finished = 1 WHERE state <> 'delivered'"
+    _, problems = await Round(tmp_path, seed=2, meddle=partial(execute, sql=pretend)).play(kills=2)
     assert any(problem.startswith("lost, though marked delivered") for problem in problems)
-    assert any(problem.startswith("orphaned body") for problem in problems)
+
+    data_dir = tmp_path / "data"
+    execute(data_dir, "INSERT INTO bodies VALUES (1, 1, 0, 0, '', x'', x'', 0, 0)")
+    (data_dir / "bodies" / "stray").touch()
+    assert {"of 0000000000000001", "stray"} <= set(take_snapshot(data_dir).orphans)
 
 
 def verdict(
     arrivals=(("mx", 1),), *, raw=RAW, earlier=None, rows=None, heard=2, open_at_kill=None, faults=None,
-    stopped_at=math.inf, pending_actions=0,
+    stopped_at=math.inf, pending_actions=0, orphans=(),
 ):  # fmt: skip
     """The kinds of problem in a story of one message, which by default is simply delivered."""
     ledger = Ledger(open_at_kill=open_at_kill or {}) if faults is None else ClusterLedger(faults=faults)
@@ -58,7 +65,7 @@ def verdict(
         ledger.heard({"id": number, "type": kind, "message_id": KEY[0], "recipient": KEY[1]})
     if earlier:
         ledger.check_between_lives(Snapshot({KEY: earlier}))
-    ledger.close(Snapshot(rows, {1, 2}, pending_actions=pending_actions))
+    ledger.close(Snapshot(rows, {1, 2}, list(orphans), pending_actions))
     return {problem.partition(":")[0] for problem in ledger.problems}
 
 
@@ -91,6 +98,7 @@ def test_the_ledger_allows_mail_in_flight_at_its_cancel_and_a_repeat_by_an_heir(
         ({"arrivals": [("mx", 1), ("mx", 2)], "faults": [Fault("relay3", 0, math.inf)]}, UNEXPLAINED),
         ({"arrivals": [("mx", 1), ("mx", 2)], "faults": [Fault("relay1", 0, 1)]}, UNEXPLAINED),
         ({"arrivals": [("mx", 1)] * 3, "faults": [Fault("relay1", 0, math.inf)]}, "repeats past the bound"),
+        ({"orphans": ["stray"]}, "orphaned body"),
         ({"heard": 1}, "events missed by the webhook"),
     ],
 )
