@@ -43,6 +43,12 @@ class Pool:
         self._tickets: dict[Site, tuple[Need, Lane]] = {}
         self._sites: dict[Lane, Site] = {}
 
+    def resize(self, size: int) -> None:
+        """A site that waits closes just one idle connection, so those beyond the new size must go now."""
+        self.size = size
+        for worker in list(self.idle)[: max(0, self.open - size)]:
+            worker.assign(None)
+
     def has_room(self, site: Site, need: Need) -> bool:
         return site.key.destination == NOWHERE or self._has_room(need)
 

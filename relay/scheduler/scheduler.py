@@ -200,7 +200,7 @@ class Scheduler:
         settings = self._settings()
         difference = Difference(old, old_router, settings, self._connector().router)
         self._smallest_queue_cap = _smallest_queue_cap(settings)
-        self.crew.pool.size = settings.delivery.connections
+        self.crew.pool.resize(settings.delivery.connections)
         if difference.concerns_lanes:
             lanes = [lane for lane in self.backlog.lanes.values() if difference.concerns(lane.key)]
             for lane in lanes:

@@ -85,6 +85,17 @@ def test_a_stale_connection_costs_one_more_job(relay, monkeypatch):
     assert (len(jobs) <= 2, relay.sink.delivered) == (True, ["a@x.test", "b@x.test"])
 
 
+def test_idle_connections_beyond_a_lowered_cap_hold_no_mail_back(start_relay):
+    relay = start_relay(mx=True, delivery={"timeouts": {"idle": "1h"}})
+    sinks = [relay.add_mx(f"d{n}.test") for n in range(4)]
+    relay.send([f"a@d{n}.test" for n in range(3)])
+    relay.settle()
+    relay.reload(delivery={"connections": 1})
+    relay.send("a@d3.test")
+    relay.settle()
+    assert sinks[3].delivered == ["a@d3.test"]
+
+
 def test_a_bug_in_serving_a_site_is_logged_and_the_mail_still_goes(relay):
     relay.tolerate_bugs = True
     restraints = relay.app.scheduler.restraints
