@@ -28,7 +28,7 @@ async def test_aiosmtpd():
         await reader.readline()
         [smtp] = made
         timers = "_reset_timeout _timeout_cb _timeout_duration _timeout_handle"
-        assert not missing(smtp, f"_handler_coroutine _smtp_methods _over_ssl _paused {timers}")
+        assert not missing(smtp, f"_handler_coroutine _over_ssl _paused {timers}")
         assert not missing(smtp._writer, "_transport")
         writer.close()
 

@@ -31,8 +31,8 @@ _NEW_RECIPIENTS: Final = Columns(
     "id int, message int, address text, lane text, due real, deadline real, notify text, orcpt text"
 )
 _ALIASES: Final = Columns("id int, alias text")
-_SET_ALIASES: Final = """UPDATE recipients SET alias = given.alias FROM ({rows}) AS given
-    WHERE recipients.id = given.id AND recipients.id {in_rows}"""
+_SET_ALIASES: Final = """UPDATE recipients SET alias = new.alias FROM ({rows}) AS new
+    WHERE recipients.id = new.id AND recipients.id {in_rows}"""
 _EVENTS: Final = Columns("time real, type text, message int, recipient int, detail text")
 # Most changes only accept or deliver mail.
 _unusual_parts: Final = attrgetter(*sorted({*Change.__struct_fields__} - {"arrivals", "rows", "events"}))

@@ -43,7 +43,7 @@ def _decoder(row_type: Any) -> "msgspec.json.Decoder[Any]":
 
 @lru_cache(maxsize=64)
 def _insertion(table: str, columns: Columns, conflict: str) -> str:
-    return f"INSERT INTO {table} ({columns.listed}) {{rows}} WHERE true {conflict}"
+    return f"INSERT INTO {table} ({columns.listed}) {{values}} {conflict}"
 
 
 class Database(ABC):
@@ -65,6 +65,7 @@ class Database(ABC):
         """Run a statement in which `{rows}` stands for a SELECT that gives these rows, and count its changes.
 
         Later in it, a column and `{in_rows}` say that the column is among their ids, for the planner's sake.
+        An UPDATE names the rows `new`. An INSERT that takes them as they are has `{values}` instead.
         """
 
     @abstractmethod

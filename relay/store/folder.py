@@ -10,8 +10,12 @@ from typing import Final
 
 from relay.store.database import StoreError
 
-_FULL_WAL: Final = 5_000_000  # SQLite empties its log into the database once that has 4 MB.
-_ONE_COMMIT: Final = 1_000_000
+# SQLite copies its log into the database when the log has so many bytes. A page is copied once, however many
+# bodies have passed through it, so a long log spares the disk. A small disk cannot keep the room for one.
+_LONG_WAL: Final = 48_000_000
+_SHORT_WAL: Final = 4_000_000
+_SMALL_DISK: Final = 4_000_000_000
+_ONE_COMMIT: Final = 2_000_000
 _OUTCOME: Final = 4096  # A recipient's last reply and events, and the words of a DSN.
 _RETURNED: Final = 50_000  # The most of a message that a DSN returns.
 
@@ -37,6 +41,7 @@ class DataFolder:
         self.scratch = path / "scratch"  # Emptied at each start.
         self.copied_mark = path / "copied-to-postgresql"
         self.control_socket = path / "control.sock"
+        self.longest_wal = _SHORT_WAL
         self._lock: int | None = None
         self._free = 0
         self._measured_at = 0.0
@@ -71,6 +76,7 @@ class DataFolder:
                 f"another relay is using {self.path}. Stop it, or give this one its own data_dir"
             ) from None
         self._lock = lock
+        self.longest_wal = _LONG_WAL if shutil.disk_usage(self.path).total > _SMALL_DISK else _SHORT_WAL
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.make(self.scratch)
 
@@ -117,8 +123,9 @@ class DataFolder:
         """
         self._free -= size + 65536
         # This is the most that `_room_for_outcomes` can give, and on most disks it is far from mattering.
-        most = reserve + _FULL_WAL + _ONE_COMMIT + waiting * (_OUTCOME + _RETURNED)
-        needed = most if self._free >= most else max(reserve, self._room_for_outcomes(waiting))
+        needed = reserve + _LONG_WAL + _ONE_COMMIT + waiting * (_OUTCOME + _RETURNED)
+        if self._free < needed:
+            needed = max(reserve, self._room_for_outcomes(waiting))
         if self._free < needed or time.monotonic() - self._measured_at > 1:
             self._free, self._measured_at = self._measure() - size, time.monotonic()
             needed = max(reserve, self._room_for_outcomes(waiting))
@@ -133,7 +140,7 @@ class DataFolder:
         database, wal = self._sizes.values()
         # DSNs may copy every body that is in the database or its log, and a checkpoint copies the log.
         copies = min(waiting * _RETURNED, database + 2 * wal)
-        return max(_FULL_WAL - wal, 0) + _ONE_COMMIT + waiting * _OUTCOME + copies
+        return max(self.longest_wal - wal, 0) + _ONE_COMMIT + waiting * _OUTCOME + copies
 
     def _measure(self) -> int:
         for path, inode in self._inodes.items():

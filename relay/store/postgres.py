@@ -66,7 +66,8 @@ def _for_rows(sql: str, columns: Columns) -> bytes:
     ]
     sources = ", ".join(["jsonb_array_elements(%s::jsonb)", *["unnest(%b::bytea[])"] * len(blobs)])
     given = f"ROWS FROM ({sources}) AS given({', '.join(['fields', *blobs])})"
-    return sql.format(rows=f"SELECT {', '.join(selected)} FROM {given}", in_rows="= ANY(%s)").encode()
+    rows = f"SELECT {', '.join(selected)} FROM {given}"
+    return sql.format(rows=rows, values=rows, in_rows="= ANY(%s)").encode()
 
 
 class Plug:

@@ -1,8 +1,11 @@
 """The SQLite engine, on aiosqlite. That library's private names stay in this module."""
 
+import asyncio
 import contextlib
 import os
+import re
 import sqlite3
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
@@ -20,15 +23,18 @@ T = TypeVar("T")
 OLDEST_SQLITE: Final = (3, 34)
 _ROWS_A_STATEMENT: Final = 100  # Each row count is a statement to compile and keep, so bound them.
 _QUICK_COMMIT: Final = 0.0005
+_LONGEST_HAND_OVER: Final = 0.001
+# Small commits gain nothing from a long log, and each sync is slower while the log's file grows.
+_COMMITS_A_CHECKPOINT: Final = 100
+_PAGE: Final = 4096
+_WAL_OVERSHOOT: Final = 8_000_000  # The commit that fills the log goes past its limit.
 _SETUP: Final = (
-    "page_size = 4096",
+    f"page_size = {_PAGE}",
     "auto_vacuum = INCREMENTAL",
     "journal_mode = WAL",
     "synchronous = FULL",
     "fullfsync = ON",  # On macOS, a plain fsync stops at the drive's cache.
     "secure_delete = OFF",  # Some builds have it on, which writes each body twice.
-    "wal_autocheckpoint = 1000",
-    "journal_size_limit = 16777216",
     "cache_size = -8000",
     "temp_store = MEMORY",  # Else the journal of a many-row statement spills into a file.
     "busy_timeout = 50",  # Only another program can have the lock, and the event loop may be waiting.
@@ -37,9 +43,13 @@ _SETUP: Final = (
 
 @lru_cache(maxsize=1024)
 def _for_rows(sql: str, columns: Columns, count: int) -> str:
+    if count == 1 and sql.startswith("UPDATE"):  # A join makes temporary tables, which triple the cost.
+        sql = sql.replace("FROM ({rows}) AS new", "")
+        sql = re.sub(r"\bnew\.(\w+)", lambda column: f"?{columns.names.index(column[1]) + 1}", sql)
     row = f"({','.join('?' * len(columns.names))})"
+    values = f"VALUES {','.join([row] * count)}"
     named = ", ".join(f"column{n} AS {name}" for n, name in enumerate(columns.names, 1))
-    return sql.format(rows=f"SELECT {named} FROM (VALUES {','.join([row] * count)})", in_rows="IS NOT NULL")
+    return sql.format(rows=f"SELECT {named} FROM ({values})", values=values, in_rows="IS NOT NULL")
 
 
 class Sqlite(Database):
@@ -55,12 +65,19 @@ class Sqlite(Database):
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
-        self.commit_time = 2 * _QUICK_COMMIT  # A moving average, in seconds.
+        self._commit_time = 2 * _QUICK_COMMIT  # A moving average, in seconds.
+        self._commits_to_checkpoint = _COMMITS_A_CHECKPOINT
+
+    @property
+    def commit_will_be_quick(self) -> bool:
+        return self._commit_time < _QUICK_COMMIT and self._commits_to_checkpoint > 1
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
         return self._connection.execute(sql, parameters).fetchall()
 
     def with_rows(self, sql: str, columns: Columns, rows: Sequence[Sequence[object]]) -> int:
+        if len(rows) == 1:
+            return self._connection.execute(_for_rows(sql, columns, 1), rows[0]).rowcount
         if len(rows) > _ROWS_A_STATEMENT:
             starts = range(0, len(rows), _ROWS_A_STATEMENT)
             return sum(self.with_rows(sql, columns, rows[at : at + _ROWS_A_STATEMENT]) for at in starts)
@@ -69,7 +86,9 @@ class Sqlite(Database):
         return self._connection.execute(_for_rows(sql, columns, len(rows)), [*chain(*rows)]).rowcount
 
     def among(self, column: str, values: Iterable[int] | Iterable[str]) -> tuple[str, object]:
-        return f"{column} IN (SELECT value FROM json_each(?))", msgspec.json.encode(list(values)).decode()
+        if len(listed := list(values)) == 1:  # This needs no temporary table.
+            return f"{column} = ?", listed[0]
+        return f"{column} IN (SELECT value FROM json_each(?))", msgspec.json.encode(listed).decode()
 
     def matching(self, column: str, pieces: Sequence[Sequence[str]]) -> tuple[str, object]:
         globs = ("".join(f"[{one}]" if one[1:] or one in "*?[" else one for one in piece) for piece in pieces)
@@ -106,7 +125,12 @@ class Sqlite(Database):
             self._roll_back()
             raise
         finally:
-            self.commit_time += (time.monotonic() - began - self.commit_time) / 8
+            self._commit_time += (time.monotonic() - began - self._commit_time) / 8
+        self._commits_to_checkpoint -= 1
+        if not self._commits_to_checkpoint:
+            self._commits_to_checkpoint = _COMMITS_A_CHECKPOINT
+            with contextlib.suppress(sqlite3.Error):  # The commit is made, whatever becomes of this.
+                self.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def _roll_back(self) -> None:
         with contextlib.suppress(sqlite3.Error):
@@ -146,7 +170,9 @@ class SqliteSession(Session):
             raise StoreError(f"cannot open {path}: {error}; check its owner and mode") from None
         session = cls(connection, folder, read_only)
         # Given the chance, the planner indexes a million rows for one query rather than use the key.
-        pragmas = ("automatic_index = OFF", *(("query_only = ON",) if read_only else _SETUP))
+        wal, kept = folder.longest_wal, folder.longest_wal + _WAL_OVERSHOOT
+        writing = (*_SETUP, f"wal_autocheckpoint = {wal // _PAGE}", f"journal_size_limit = {kept}")
+        pragmas = ("automatic_index = OFF", *(("query_only = ON",) if read_only else writing))
         try:
             await session.run(lambda db: [db.execute(f"PRAGMA {pragma}") for pragma in pragmas])
         except BaseException:
@@ -172,13 +198,31 @@ class SqliteSession(Session):
             return await super().transact(work)
         try:
             result = self._database.begin(work)
-            if alone and self._database.commit_time < _QUICK_COMMIT:
+            if alone and self._database.commit_will_be_quick:
                 self._database.commit()
-                return result
+            else:
+                await self._start_commit()
         except sqlite3.DatabaseError as error:
             self._raise_ours(error)
-        await self.run(lambda _: self._database.commit())
         return result
+
+    def _start_commit(self) -> asyncio.Future[None]:
+        """The loop stands still until the thread has the interpreter lock.
+
+        Otherwise the thread would get the lock only when the loop next has nothing to do, and then the loop
+        would sit idle through the sync.
+        """
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        not_begun = threading.Lock()
+
+        def commit() -> None:
+            not_begun.release()
+            self._database.commit()
+
+        not_begun.acquire()
+        self._connection._tx.put_nowait((done, commit))
+        not_begun.acquire(timeout=_LONGEST_HAND_OVER)
+        return done
 
     def _raise_ours(self, error: sqlite3.DatabaseError) -> NoReturn:
         if isinstance(error, sqlite3.OperationalError):

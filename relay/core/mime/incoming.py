@@ -19,6 +19,7 @@ _MARKED_LINE: Final = re.compile(rb"\n" + BYTE_ORDER_MARKS)
 _FIELD_NAME: Final = rb"[!-9;-~]{1,997}[ \t]{0,9}:"
 _MBOX_LINE: Final = re.compile(rb"\r\n(?:%s)?>?From (?![ \t]*:)[^\r]*(?=\r\n)" % BYTE_ORDER_MARKS)
 _NOT_A_FIELD: Final = re.compile(rb"\n(?![ \t]|%s|%s%s)" % (_FIELD_NAME, BYTE_ORDER_MARKS, _FIELD_NAME))
+_RETURNS: Final = re.compile(rb"\r+")
 _WORTH_TRYING_EVEN: Final = 16_384
 _LONGEST_FIELD_NAME: Final = 1030
 
@@ -30,22 +31,28 @@ def _has_bare_line_ends(data: bytes) -> bool:
     return decoder.newlines not in (None, "\r\n")
 
 
-def _is_even(data: bytes) -> bool:
-    """Whether all its lines end in CRLF and have one legal length, as in the base64 that most large mail is.
+def _without_even_lines(data: bytes) -> bytes:
+    """Without the lines around its middle that end in CRLF and have one legal length, so need no more checks.
 
-    It blanks the line ends where they should be, and lets the C library search for others. Without this
-    shortcut, relaying a 5 MB message takes about a third more CPU.
+    Most of a large message is such lines of base64. This blanks their ends and lets the C library search for
+    others. Without this shortcut, relaying a 5 MB message takes about a third more CPU.
     """
-    first = data.find(b"\r\n", 0, LONGEST_LINE)
-    width = data.find(b"\r\n", first + 2, first + LONGEST_LINE) - first
-    if first < 0 or width <= 0:
-        return False
-    count = len(range(first, len(data), width))
-    if data[first::width] != b"\r" * count or data[first + 1 :: width] != b"\n" * count:
-        return False
-    rest = bytearray(data)
-    rest[first::width] = rest[first + 1 :: width] = bytes(count)
-    return b"\r" not in rest and b"\n" not in rest
+    middle = data.find(b"\r\n", len(data) // 2)
+    width = data.find(b"\r\n", middle + 2, middle + LONGEST_LINE) - middle
+    if middle < 0 or width <= 0:
+        return data
+    before, after = (_leading_returns(data[middle::step]) - 1 for step in (-width, width))
+    start, end, count = middle - before * width, middle + after * width, before + after
+    lines = bytearray(memoryview(data)[start:end])
+    if lines[1::width] != b"\n" * count:
+        return data
+    lines[::width] = lines[1::width] = bytes(count)
+    return data if b"\r" in lines or b"\n" in lines else data[:start] + data[end:]
+
+
+def _leading_returns(data: bytes) -> int:
+    found = _RETURNS.match(data)
+    return found.end() if found else 0
 
 
 def _find_end(data: bytes) -> int:
@@ -89,8 +96,8 @@ class WireReader:
         return self._normalise(self._held if self._held.endswith((b"\n", b"\r")) else self._held + b"\r\n")
 
     def _normalise(self, piece: bytes) -> bytes:
-        is_even = len(piece) > _WORTH_TRYING_EVEN and _is_even(piece)
-        is_bare = not is_even and _has_bare_line_ends(piece)
+        given, uneven = piece, _without_even_lines(piece) if len(piece) > _WORTH_TRYING_EVEN else piece
+        is_bare = _has_bare_line_ends(uneven)
         if not self._stuffed:
             piece = with_crlf(piece) if is_bare else piece
             piece = piece.replace(b"\n.", b"\n..") if b"." in piece else piece
@@ -99,7 +106,7 @@ class WireReader:
         if not self.long_lines:
             first_break = piece.find(b"\r")
             self._column += len(piece) if first_break < 0 else first_break
-            self.long_lines = self._column > LONGEST_LINE or (not is_even and has_long_line(piece))
+            self.long_lines = self._column > LONGEST_LINE or has_long_line(uneven if piece is given else piece)
             if first_break >= 0:
                 self._column = len(piece) - piece.rfind(b"\n") - 1
         return piece

@@ -7,6 +7,7 @@ conversation.py.
 import asyncio
 import ssl
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, Final
 
 from aiosmtpd.smtp import SMTP
@@ -33,7 +34,7 @@ class _NoHooks:
 class Channel(SMTP):
     # aiosmtpd clears this table for each connection. Ours is separate, so other servers keep theirs.
     command_size_limits = defaultdict(int)  # noqa: RUF012
-    _verbs: ClassVar[list[str]]
+    _commands: ClassVar[dict[bytes, Callable[[Any, str], Awaitable[None]]]]  # By verb.
     address: str  # The client's.
 
     def __init__(self, hostname: str, idle: float, loop: asyncio.AbstractEventLoop) -> None:
@@ -46,15 +47,15 @@ class Channel(SMTP):
         self._is_reading_paused = self._at_end = False
         self._replies: list[str] = []
         self._deadline = 0.0
-        self._in_handshake = False
+        self._in_handshake = self._is_lost = False
         self._unknown_commands = 0
 
     def __init_subclass__(cls) -> None:
-        cls._verbs = [name for name in dir(cls) if name.startswith("smtp_")]
+        cls._commands = {name[5:].encode(): getattr(cls, name) for name in dir(cls) if name[:5] == "smtp_"}
 
     def __dir__(self) -> list[str]:
-        """aiosmtpd searches this for its commands, twice for each connection."""
-        return self._verbs
+        """aiosmtpd would search this for commands and logins at each connection, which takes long."""
+        return []
 
     def closed(self) -> None:
         """Called once, when the connection is gone."""
@@ -76,9 +77,9 @@ class Channel(SMTP):
                     if (line := self._buffered_command()) is None:
                         line = await self._next_command()
                     verb, _, argument = (line or b"").partition(b" ")
-                    if command := self._smtp_methods.get(verb.upper().decode("latin-1")):
-                        self._reset_timeout()
-                        await command(argument.strip().decode(errors="surrogateescape"))
+                    if command := self._commands.get(verb.upper()):
+                        self._deadline = self.loop.time() + self._timeout_duration
+                        await command(self, argument.strip().decode(errors="surrogateescape"))
                     else:
                         await self._refuse_line(line)
                 except Refused as refusal:
@@ -237,7 +238,7 @@ class Channel(SMTP):
             if secure is None:
                 plain.abort()
                 self.connection_lost(None)
-        if secure and self._smtp_methods:
+        if secure and not self._is_lost:
             self.transport = self._writer._transport = secure  # type: ignore[attr-defined]
             self._limit_tls_read_ahead()
 
@@ -250,10 +251,10 @@ class Channel(SMTP):
         return not self.secured
 
     def connection_lost(self, error: Exception | None) -> None:
-        if self._smtp_methods:
+        if not self._is_lost:
+            self._is_lost = True
             super().connection_lost(None)
-            # Bound methods form a cycle, which would keep our buffers alive.
-            self._smtp_methods, self._client_connected_cb = {}, None
+            self._client_connected_cb = None  # A bound method forms a cycle, which would keep our buffers alive.
             self.closed()
 
     def suspend_timeout(self) -> None:
