@@ -84,6 +84,15 @@ class Clock:
         self._take_nap()
 
 
+class WallClock(Clock):
+    """For a relay whose time nobody moves. Each message asks the time a dozen times, and this is quicker."""
+
+    now = staticmethod(time.time)
+
+    def advance(self, seconds: float) -> None:
+        raise RuntimeError("the wall clock cannot be moved")
+
+
 class Alarm:
     """Calls back once, at the earliest of the times that it is set for. The callback must set the next."""
 

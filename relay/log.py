@@ -47,6 +47,7 @@ class Log:
         self._waiting: deque[_Line] = deque()
         self._dropped = 0
         self._wake = threading.Event()
+        self._is_asleep = True  # The thread has yet to be woken for the next line.
         self._writing = threading.Lock()
         self._thread: threading.Thread | None = None
         self._stream: TextIO | None = None
@@ -93,7 +94,8 @@ class Log:
             self._dropped += 1
             return
         self._waiting.append((time.time(), level, event, fields))
-        if not self._wake.is_set():
+        if self._is_asleep:
+            self._is_asleep = False
             self._wake.set()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="log", daemon=True)
@@ -103,6 +105,7 @@ class Log:
         while self._wake.wait():
             time.sleep(_GATHER)
             self._wake.clear()
+            self._is_asleep = True
             self._write()
 
     def _write(self) -> None:

@@ -40,6 +40,8 @@ def test_aiosmtpd_starts_the_command_loop_that_we_replace():
 async def test_aiosqlite():
     async with aiosqlite.connect(":memory:") as connection:
         assert isinstance(connection._conn, sqlite3.Connection)
+        connection._tx.put_nowait((done := asyncio.get_running_loop().create_future(), lambda: 8))
+        assert await done == 8
         assert await connection._execute(lambda db: db.execute("SELECT 7").fetchall(), connection._conn) == [
             (7,)
         ]

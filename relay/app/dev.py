@@ -18,6 +18,7 @@ from relay.admin.operations.requests import MoveClock, Nothing
 from relay.admin.operations.results import Now
 from relay.app.folders import dev_folder
 from relay.app.relay import Relay
+from relay.clock import Clock
 from relay.config.load import build_settings
 from relay.config.settings import Dns, Feedback, Public, Route, Settings, Storage, durations
 from relay.config.tables import read_file
@@ -92,7 +93,7 @@ class DevRelay(Relay):
     is_dev = True
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, any_login=True)
+        super().__init__(settings, clock=Clock(), any_login=True)
         self._given = settings
         self.sink = Sink(on_mail=self._capture, keep=False)
         self._one_at_a_time = asyncio.Lock()

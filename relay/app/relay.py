@@ -14,7 +14,7 @@ from relay.app.folders import is_running
 from relay.app.housekeeping import Housekeeping
 from relay.app.operations import operations_of
 from relay.app.queue import OpenQueue, open_queue
-from relay.clock import Clock
+from relay.clock import Clock, WallClock
 from relay.config.aliases import watched_aliases
 from relay.config.errors import SettingsError
 from relay.config.settings import Settings
@@ -64,7 +64,7 @@ class Relay:
         any_login: bool = False,
     ) -> None:
         self.settings = settings
-        self.clock = clock or Clock()
+        self.clock = clock or WallClock()
         self._rng = rng or Random()
         self._any_login = any_login
         self._parts = contextlib.AsyncExitStack()  # Stopped in the reverse order of their start.

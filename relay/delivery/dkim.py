@@ -4,6 +4,9 @@ import hashlib
 from base64 import b64decode, b64encode
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import lru_cache
+from itertools import starmap
+from operator import itemgetter
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
@@ -193,9 +196,15 @@ class Covered(NamedTuple):
     def of(cls, head: bytes, left_out: Collection[bytes] = ()) -> "Covered":
         # Fields with one name are taken from the bottom up, RFC 6376 §5.4.2.
         signed = [pair for pair in reversed(fields(head)) if pair[0] in _SIGNED and pair[0] not in left_out]
-        names = [*(name for name, _ in signed), *(name for name in _OVERSIGNED if name not in left_out)]
-        lines = [b":".join(names[at : at + _NAMES_A_LINE]) for at in range(0, len(names), _NAMES_A_LINE)]
-        return cls(b":\r\n ".join(lines), b"".join([canonical_field(*pair) + b"\r\n" for pair in signed]))
+        names = _listed(tuple(map(itemgetter(0), signed)), tuple(left_out))
+        return cls(names, b"\r\n".join([*starmap(canonical_field, signed), b""]))
+
+
+@lru_cache(maxsize=64)  # An application's messages have the same fields.
+def _listed(signed: tuple[bytes, ...], left_out: tuple[bytes, ...]) -> bytes:
+    names = [*signed, *(name for name in _OVERSIGNED if name not in left_out)]
+    lines = [b":".join(names[at : at + _NAMES_A_LINE]) for at in range(0, len(names), _NAMES_A_LINE)]
+    return b":\r\n ".join(lines)
 
 
 def signed(

@@ -31,7 +31,7 @@ from relay.delivery import dkim
 _MOST_KEPT: Final = 256
 _MOST_KEPT_BYTES: Final = 8 << 20
 _LARGEST_LIGHT_HEAD: Final = 1 << 15
-# Arithmetic on an IntFlag takes longer than all the rest of `as_is`.
+# Arithmetic on an IntFlag takes longer than all the rest of `prepare`, for most mail.
 _EIGHT_BIT_BODY: Final = int(Trait.EIGHT_BIT_BODY)
 _LONG_LINES: Final = int(Trait.LONG_LINES)
 # SES's public, FIPS, dual-stack and VPC endpoints, and those of its Mail Manager.
@@ -139,14 +139,14 @@ def _replaced_fields(route: Route | None) -> tuple[bytes, ...]:
     return _REPLACED_BY_SES if is_ses else ()
 
 
-def _rewritten(message: Message, head: bytes, route: Route | None) -> bytes:
-    if route and (address := _new_from(message, route)):
+def _rewritten(message: Message, head: bytes, route: Route) -> bytes:
+    if address := _new_from(message, route):
         head = rewrite_from(head, address)
-    if route and route.remove_headers:
+    if route.remove_headers:
         head = without_matching(
             head, lambda name: name in route.remove_headers and name != _echoed_field(route)
         )
-    if route and route.headers:
+    if route.headers:
         head = set_fields(head, _route_fields(route))
     return head
 
@@ -288,31 +288,6 @@ class Preparer:
         self._light = ThreadPoolExecutor(2, "prepare")
         self._heavy = ThreadPoolExecutor(1, "prepare-large")
 
-    def as_is(
-        self,
-        message: Message,
-        content: Content,
-        offer: Capabilities,
-        route: Route | None,
-        *,
-        international: bool = False,
-    ) -> Outgoing | None:
-        """The stored bytes, or None if the message needs `prepare`.
-
-        `international` says that the sender or a recipient in the envelope is not ASCII.
-        """
-        if route is not None and (route.headers or route.remove_headers or _new_from(message, route)):
-            return None
-        offer = _worth_using(offer, content.head, international)
-        if _repairs(content.head, content.traits, offer) is not _NO_REPAIRS:
-            return None
-        try:
-            if self._signers_for(message, content.head, False):
-                return None
-        except dkim.UnusableKey:  # `prepare` meets it again, and its caller reports it.
-            return None
-        return _outgoing(content, offer)
-
     async def prepare(
         self,
         message: Message,
@@ -322,12 +297,16 @@ class Preparer:
         *,
         international: bool = False,
     ) -> Outgoing:
-        """Raises OSError or ValueError if a key or a file cannot be used. Discard the result after use."""
-        head = _rewritten(message, content.head, route)
-        content = msgspec.structs.replace(content, head=head)
+        """Raises OSError or ValueError if a key or a file cannot be used. Discard the result after use.
+
+        `international` says that the sender or a recipient in the envelope is not ASCII.
+        """
+        if route:
+            content = msgspec.structs.replace(content, head=_rewritten(message, content.head, route))
+        head = content.head
         offer = _worth_using(offer, head, international)
         repairs = _repairs(head, content.traits, offer)
-        signers = tuple(self._signers_for(message, head, bool(route and route.rewrite_from)))
+        signers = self._signers_for(message, head, bool(route and route.rewrite_from))
         if repairs is _NO_REPAIRS and not signers:
             return _outgoing(content, offer)
         left_out = _replaced_fields(route)
@@ -345,7 +324,7 @@ class Preparer:
         )
         if message.count == 1 and not content.path:  # Nothing to share, nothing to clean up.
             return _outgoing(await start(), offer)
-        key = (message.id, head, content.path, repairs, signers, left_out)
+        key = (message.id, head, content.path, repairs, tuple(signers), left_out)
         if kept := self._jobs.kept(key):
             return _outgoing(kept, offer)
         job = self._jobs.join(key, content.path, start)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Final
 
-from relay.delivery.protocol import RawReply
+from relay.delivery.protocol import RawReply, code_of
 
 PROMPT: Final = 1.0  # Only a host that answers a final dot within this many seconds is sent envelopes early.
 EARLY_PATIENCE: Final = 2.0  # The longest that the next message waits for the dot's reply, or for its own.
@@ -53,14 +53,14 @@ class EarlyEnvelopes:
 
     def judge(self, replies: Sequence[RawReply], commands: int, now: float) -> bool:
         """Learn from the replies to an early envelope, and say whether they can be believed."""
-        codes = [code for code, _ in replies]
+        codes = list(map(code_of, replies))
         is_in_step = len(codes) == commands and codes[-1] >= 300 and 354 not in codes[:-1]
         if is_in_step and codes[0] < 300 and codes[-1] == 354:
             self.worked()
-        first_refused = next((index for index, code in enumerate(codes) if code >= 400), None)
-        if first_refused is None:
+        if not codes or max(codes) < 400:
             is_believed = is_in_step
         else:
+            first_refused = next(index for index, code in enumerate(codes) if code >= 400)
             # A failure is for good, and a 5xx to MAIL or DATA is how many hosts object to an early command.
             is_about_recipient = is_in_step and 0 < first_refused < commands - 1
             is_plausible = codes[first_refused] < 500 or is_about_recipient

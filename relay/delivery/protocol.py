@@ -10,17 +10,18 @@ import os
 import re
 import time
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, Final, cast
 
 from aiosmtplib import SMTPResponse, SMTPServerDisconnected
 from aiosmtplib.protocol import SMTPProtocol
 
 from relay.core.replies.reply import Reply, clean_text
+from relay.countdown import Countdown
 
 TIMED_OUT: Final = "did not answer in time"
 _BLOCK: Final = 512 * 1024
 _PAST_HIGH_WATER: Final = 128 * 1024  # More than a transport buffers before it makes `drain` wait.
-_LONGEST_TIMER: Final = 30.0  # Under the usual timeouts, so that a shorter one seldom needs a new timer.
 _LONGEST_REPLY: Final = 32 * 1024
 _REPLY_LINE: Final = re.compile(rb"[2-5][0-9][0-9](?:[ \t-]|\s*$)")
 _REPEATED_STATUS: Final = re.compile(r"\n[245]\.[0-9]{1,3}\.[0-9]{1,3}\b *")
@@ -28,6 +29,7 @@ _REPEATED_STATUS: Final = re.compile(r"\n[245]\.[0-9]{1,3}\.[0-9]{1,3}\b *")
 _USUAL_STARTS: Final = {b"250 ": 250, b"354 ": 354}  # Nearly every line, so these are looked up first.
 
 RawReply = tuple[int, bytes]  # The code, and the text with a line feed between its lines.
+code_of: Final = itemgetter(0)
 
 
 def cleaned(raw: RawReply) -> Reply:
@@ -67,14 +69,15 @@ class ClientProtocol(SMTPProtocol):
         self.owed = 0  # Replies to commands that were sent early. They come after the one that is needed.
         self._timeout = self._last_timeout = 0.0
         self.is_full = self._draining = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._deadline = self._timer_due = 0.0
+        self._countdown = Countdown(self._wake)
         self._waiter: asyncio.Future[None] | None = None
 
     @property
     def is_quiet(self) -> bool:
         """Nothing was said out of turn, which would put every later reply against the wrong command."""
-        return not (self.broken or self.replies or self._lines or self._partial_line[:1].isdigit())
+        if self.broken or self.replies or self._lines:
+            return False
+        return not (self._partial_line and self._partial_line[:1].isdigit())
 
     @property
     def tls_version(self) -> str:
@@ -85,25 +88,26 @@ class ClientProtocol(SMTPProtocol):
     def data_received(self, data: bytes) -> None:
         if self.broken:
             return
-        before, self.heard_at = len(self.replies), self._now()
+        replies, self.heard_at = self.replies, self._now()
+        before = len(replies)
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
         for line in lines:
             if not self._lines and (code := _USUAL_STARTS.get(line[:4])):
-                self.replies.append((code, line[4:].strip()))
+                replies.append((code, line[4:].strip()))
                 self._size = 0
             else:
                 self._read_line(line)
-        count = len(self.replies)
+        count = len(replies)
         if self._size + len(self._partial_line) > _LONGEST_REPLY:
             self.abort("sent an endless reply")
         elif count > self._needed + self.owed + 1:
             self.abort("answered out of turn")
         elif count >= self._needed:
             self._wake()
-        elif count > before and self.replies[-1][0] == 354:  # Only the last command is DATA.
+        elif count > before and replies[-1][0] == 354:  # Only the last command is DATA.
             self.abort("answered out of turn")
         elif count > before:
-            self._set_deadline(self._next_timeout())
+            self._countdown.start(self._next_timeout())
 
     def _read_line(self, line: bytes) -> None:
         if not _REPLY_LINE.match(line):
@@ -139,8 +143,7 @@ class ClientProtocol(SMTPProtocol):
         """Unlike a close, this does not wait for a stalled peer to take what is buffered."""
         if not self.broken:
             self.broken = why
-            if self._timer:
-                self._timer.cancel()
+            self._countdown.close()
             if self.transport:
                 cast(asyncio.Transport, self.transport).abort()
         self._wake()
@@ -203,8 +206,8 @@ class ClientProtocol(SMTPProtocol):
             self.abort(TIMED_OUT)
             # An irregular line may have been the missing reply, so later ones may answer later commands.
             self.replies = self.replies[: self._well_formed]
-        taken, self.replies = self.replies[:count], self.replies[count:]
-        self._needed = 1
+        taken, self._needed = self.replies[:count], 1
+        del self.replies[:count]
         if self._well_formed:
             self._well_formed = max(0, self._well_formed - count)
         return taken
@@ -231,27 +234,8 @@ class ClientProtocol(SMTPProtocol):
 
     def _wait(self, timeout: float) -> asyncio.Future[None]:
         self._waiter = self._running_loop.create_future()
-        self._set_deadline(timeout)
+        self._countdown.start(timeout)
         return self._waiter
-
-    def _set_deadline(self, timeout: float) -> None:
-        """A timer for each reply would be costly, so one is kept, and set again if it fires too early."""
-        self._deadline = self.loop_time() + timeout
-        if self._timer is None or self._deadline < self._timer_due:
-            self._set_timer()
-
-    def _set_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer_due = min(self._deadline, self.loop_time() + _LONGEST_TIMER)
-        self._timer = self._running_loop.call_at(self._timer_due, self._on_timer)
-
-    def _on_timer(self) -> None:
-        self._timer = None
-        if self._deadline > self._timer_due:
-            self._set_timer()
-        else:
-            self._wake()
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():

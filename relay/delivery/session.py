@@ -197,11 +197,13 @@ class Session:
 
     # Sending.
 
-    async def _outgoing(self, attempt: Attempt, connection: Connection) -> Outgoing:
-        preparer, international = self._connector().preparer, attempt.international
-        parts = attempt.message, attempt.content, connection.offers, attempt.target.any_route
-        return preparer.as_is(*parts, international=international) or await preparer.prepare(
-            *parts, international=international
+    def _outgoing(self, attempt: Attempt, connection: Connection) -> Awaitable[Outgoing]:
+        return self._connector().preparer.prepare(
+            attempt.message,
+            attempt.content,
+            connection.offers,
+            attempt.target.any_route,
+            international=attempt.international,
         )
 
     def _send(

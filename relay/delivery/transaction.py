@@ -11,7 +11,7 @@ from relay.core.verdict import Circumstances, refusal, trouble
 from relay.delivery.envelope import Mail, envelope
 from relay.delivery.outgoing import Capabilities
 from relay.delivery.pipelining import EARLY_PATIENCE, PROMPT, TRIAL_PATIENCE, EarlyEnvelopes
-from relay.delivery.protocol import TIMED_OUT, ClientProtocol, RawReply, cleaned
+from relay.delivery.protocol import TIMED_OUT, ClientProtocol, RawReply, cleaned, code_of
 from relay.delivery.target import Target
 
 _FAREWELL: Final = 2.0
@@ -254,7 +254,7 @@ class Connection:
         rest = self.protocol.replies
         if self.protocol.uncoded and len(rest) == commands - 1:
             return True
-        return any(code == 354 for code, _ in rest[: commands - 1])
+        return 354 in map(code_of, rest[: commands - 1])
 
     def _outcome_of_dot(self, raw: RawReply | None, sender: str) -> Outcome:
         if raw and raw[0] // 100 == 2:

@@ -106,10 +106,11 @@ class Draft:
         return Content(self._head, body, path, self._body_size + len(body), traits, checksum)
 
     def discard(self) -> None:
-        self._take()
+        if self._pieces:
+            self._take()
         if self._path or self._scratch:
             remove(self._path, self._scratch)
-        self._path = self._scratch = ""
+            self._path = self._scratch = ""
 
     def _hold(self, piece: bytes) -> None:
         self._pieces.append(piece)

@@ -57,9 +57,12 @@ class Attempts:
         self._transitions, self._suppressions = transitions, suppressions
         self._backlog, self._restraints, self._waitlist, self._health = backlog, restraints, waitlist, health
         self._stamps, self._return_host = Stamps(store.secret), return_host
+        self.is_alone = not store.ownership.shared
 
     def begin(self, lane: Lane, placement: Placement, batch: Batch, terms: Terms, now: float) -> Job:
-        job = Job(lane, placement, batch, terms, now, self._settings(), self._store.ownership.token)
+        job = Job(
+            lane, lane.choices, placement, batch, terms, now, self._settings(), self._store.ownership.token
+        )
         if terms.limits or placement.warm_up:
             self._charge(job)
         if terms.outages or terms.block:
@@ -168,18 +171,16 @@ class Attempts:
             and not (overrides and overrides.pause_of(lane.key, job.placement))
             and not self._restraints.hindrance(lane.key)
             and not (job.claimed and any(lane.busy.get(row.id) for row in job.claimed))
-            and self.still_owns(job)
+            and (self.is_alone or self._still_owns(job))
         )
 
     async def may_send_body(self, job: Job) -> bool:
-        ownership = self._store.ownership
-        return not ownership.shared or (await ownership.may_send(job.claimed or ()) and self.still_owns(job))
+        """For a relay that shares its store."""
+        return await self._store.ownership.may_send(job.claimed or ()) and self._still_owns(job)
 
-    def still_owns(self, job: Job) -> bool:
+    def _still_owns(self, job: Job) -> bool:
         ownership = self._store.ownership
-        return not ownership.shared or (
-            job.owner == ownership.token and ownership.owns(lane_lease(job.lane.name))
-        )
+        return job.owner == ownership.token and ownership.owns(lane_lease(job.lane.name))
 
     def would_probe(self, lane: Lane, now: float) -> bool:
         return any(block.is_refusing(now) for block in self._restraints.blocks_at(lane, lane.placement))

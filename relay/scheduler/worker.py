@@ -6,6 +6,7 @@ from typing import Protocol
 
 from relay.clock import Clock
 from relay.core.model import Recipient
+from relay.countdown import Countdown
 from relay.delivery.attempt import Attempt, Result
 from relay.delivery.connector import Connector
 from relay.delivery.session import Session
@@ -50,6 +51,7 @@ class Worker:
         self._stopping = False
         self._recorded: asyncio.Future[None] | None = None  # The commit of its last outcome.
         self._woken: asyncio.Future[None] | None = None
+        self._idle_time = Countdown(self._hang_up_if_idle)
         self.task = asyncio.create_task(self._run(), name=f"deliver {site.key.destination}")
         self.task.add_done_callback(self._done)
 
@@ -105,20 +107,21 @@ class Worker:
     def _done(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()) and not isinstance(error, StoreError):
             log.bug("delivery.worker_failed", error)
+        self._idle_time.close()
         self.session.end()
         self._end_job()
         self.drop_next_attempt()
         self._crew.retire(self)
 
-    async def _wait_for_work(self, seconds: float) -> None:
-        loop = asyncio.get_running_loop()
-        self._woken = loop.create_future()
+    def _wait_for_work(self, seconds: float) -> asyncio.Future[None]:
+        self._woken = self.task.get_loop().create_future()
         self._crew.set_idle(self, idle=True)
-        timer = loop.call_later(seconds, lambda: None if self.job else self.assign(None))
-        try:
-            await self._woken
-        finally:
-            timer.cancel()
+        self._idle_time.start(seconds)
+        return self._woken
+
+    def _hang_up_if_idle(self) -> None:
+        if self._woken and not self._woken.done():
+            self.assign(None)
 
     async def _attempt(self, job: Job) -> None:
         """Whatever goes wrong, each row is settled or put back."""
@@ -148,7 +151,8 @@ class Worker:
         """A body waits for the last outcome's commit, so a crash repeats at most one message a connection."""
         if self._recorded and not self._recorded.done():
             await self._attempts.hurried(self._recorded)
-        return self.job is not None and await self._attempts.may_send_body(self.job)
+        job, attempts = self.job, self._attempts
+        return job is not None and (attempts.is_alone or await attempts.may_send_body(job))
 
     def take_next_attempt(self) -> bool:
         self._next_job = self._crew.find_next_job(self)

@@ -60,7 +60,8 @@ def kept(db: Database, ids: Iterable[int]) -> set[int]:
 
 def free(db: Database, sizes: dict[int, int], failed_before: float = 0.0) -> list[str]:
     """Of these messages, by id, delete the bodies that no recipient needs. Gives their files' names."""
-    condition, listed = db.among("id", sizes)
+    # A list of ids costs a temporary table, which is most of the work for one.
+    condition, listed = ("id = ?", *sizes) if len(sizes) == 1 else db.among("id", sizes)
     unneeded = f"""bodies WHERE {condition} AND NOT EXISTS (
         SELECT 1 FROM recipients r WHERE r.id BETWEEN bodies.id AND bodies.last
         AND (r.finished = 0 OR r.state = 'failed' AND r.finished >= ?))"""

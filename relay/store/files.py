@@ -20,7 +20,7 @@ from relay.store.database import MissingBody
 from relay.store.folder import sync_paths
 
 _WRITERS: Final = 3
-_MOST_UNSYNCED: Final = 8 << 20
+_MOST_UNSYNCED: Final = 2 << 20
 # Each block takes the interpreter lock from the loop twice, so few are best.
 _HASHED_AT_ONCE: Final = 2 << 20
 _FRESH_FOR: Final = 60.0  # So soon after a write, reading the file would only read the kernel's cache.
@@ -72,7 +72,7 @@ def _checksum_of(path: str) -> int:
 class BodyFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        # Few threads, each with little unsynced, so that small mail's syncs never queue behind gigabytes.
+        # Few threads, each with little unsynced, so that small mail's syncs never wait long for the disk.
         self._writers = ThreadPoolExecutor(_WRITERS, "bodies")
         self._written_at = Recent[str, float](1000)  # By path, until the file is first used.
 

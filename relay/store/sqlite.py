@@ -86,9 +86,7 @@ class Sqlite(Database):
         return self._connection.execute(_for_rows(sql, columns, len(rows)), [*chain(*rows)]).rowcount
 
     def among(self, column: str, values: Iterable[int] | Iterable[str]) -> tuple[str, object]:
-        if len(listed := list(values)) == 1:  # This needs no temporary table.
-            return f"{column} = ?", listed[0]
-        return f"{column} IN (SELECT value FROM json_each(?))", msgspec.json.encode(listed).decode()
+        return f"{column} IN (SELECT value FROM json_each(?))", msgspec.json.encode(list(values)).decode()
 
     def matching(self, column: str, pieces: Sequence[Sequence[str]]) -> tuple[str, object]:
         globs = ("".join(f"[{one}]" if one[1:] or one in "*?[" else one for one in piece) for piece in pieces)

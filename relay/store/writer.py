@@ -7,6 +7,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from operator import attrgetter
 from typing import Any, Final, TypeVar
 
+import msgspec
+
+from relay.countdown import Countdown
 from relay.log import log
 from relay.store.change import Change
 from relay.store.database import CommitInDoubt, Database, Session, StoreError
@@ -22,14 +25,15 @@ Then = Callable[[Change], object]
 Observer = Callable[[Sequence[Change], float], object]
 
 
-class _Waiting:
-    __slots__ = ("change", "done", "insist", "then")
-
-    def __init__(self, change: Change, then: Then | None, insist: bool, done: asyncio.Future[None]) -> None:
-        self.change, self.then, self.insist, self.done = change, then, insist, done
+class _Waiting(msgspec.Struct, eq=False):
+    change: Change
+    then: Then | None
+    insist: bool
+    done: asyncio.Future[None]
 
 
 _insists: Final = attrgetter("insist")
+_change_of: Final = attrgetter("change")
 
 
 class Writer:
@@ -48,7 +52,7 @@ class Writer:
         self._doubt: tuple[CommitInDoubt, list[_Waiting]] | None = None
         self._jobs: deque[tuple[Callable[[Database], Any], asyncio.Future[Any]]] = deque()
         self._urgent = False
-        self._timer: asyncio.TimerHandle | None = None
+        self._patience = Countdown(self.hurry)
         self._wake: asyncio.Future[None] | None = None
         self._closing = False
         self._task = asyncio.create_task(self._run(), name="writer")
@@ -69,9 +73,9 @@ class Writer:
     def record(self, change: Change, then: Then | None = None) -> asyncio.Future[None]:
         """Commit what has already happened: soon, or at `hurry`, and again and again until it works."""
         waiting = _Waiting(change, then, True, self._loop.create_future())
+        if not (self._changes or self._urgent):
+            self._patience.start(_PATIENCE)
         self._changes.append(waiting)
-        if self._timer is None and not self._urgent:
-            self._timer = self._loop.call_later(_PATIENCE, self.hurry)
         return waiting.done
 
     def hurry(self) -> None:
@@ -90,6 +94,7 @@ class Writer:
         self._closing = True
         self._try_again()
         await self._task
+        self._patience.close()
         if self._doubt:
             self._give_back(self._doubt[1], self._doubt[0])
 
@@ -105,9 +110,7 @@ class Writer:
             if self._changes and (self._urgent or self._closing):
                 batch, self._changes = self._changes[:_LARGEST_BATCH], self._changes[_LARGEST_BATCH:]
                 self._urgent = bool(self._changes)
-                if self._timer:
-                    self._timer.cancel()
-                    self._timer = None
+                self._patience.stop()
                 await self._commit(batch)
             elif not self._jobs:
                 self._urgent = False
@@ -151,7 +154,7 @@ class Writer:
         began = time.monotonic()
         try:
             self._refuse_in_doubt()
-            await self._write([waiting.change for waiting in batch])
+            await self._write(list(map(_change_of, batch)))
         except StoreError as error:
             if str(error) != str(self.fault):
                 log.error("store.cannot_write", error=str(error))
@@ -197,7 +200,7 @@ class Writer:
                     waiting.then(waiting.change)
             except Exception as error:
                 log.bug("store.follow_up_failed", error)
-        changes, seconds = [waiting.change for waiting in batch], time.monotonic() - began
+        changes, seconds = list(map(_change_of, batch)), time.monotonic() - began
         for observer in self.observers:
             try:
                 observer(changes, seconds)

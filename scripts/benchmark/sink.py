@@ -30,7 +30,8 @@ class Sink:
         listener = socket.socket()
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
         listener.bind(("0.0.0.0", 0))
-        return await asyncio.start_server(self._serve, sock=listener, backlog=4096, limit=1 << 20)
+        # A larger buffer makes each turn of this loop long, and the mail that is being timed waits for that.
+        return await asyncio.start_server(self._serve, sock=listener, backlog=4096, limit=1 << 16)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):

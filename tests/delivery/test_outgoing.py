@@ -90,11 +90,10 @@ def route(**settings):
         (b"DKIM-Signature: x\r\n" + UTF8_HEAD, GERMAN, SEVEN_BIT, (False, False)),
     ],
 )
-def test_what_goes_as_it_is_and_what_it_declares(bench, head, body, offer, declared):
+async def test_what_goes_as_it_is_and_what_it_declares(bench, head, body, offer, declared):
     content = bench.content(head, body)
-    outgoing = bench.preparer().as_is(MESSAGE, content, offer, route())
-    assert (outgoing and (outgoing.eight_bit, outgoing.utf8)) == declared
-    assert outgoing is None or outgoing.content is content
+    outgoing = await bench.preparer().prepare(MESSAGE, content, offer, route())
+    assert ((outgoing.eight_bit, outgoing.utf8) if outgoing.content == content else None) == declared
 
 
 @pytest.mark.parametrize("in_file", [False, True])
@@ -116,7 +115,7 @@ async def test_every_signature_verifies_after_repair(bench, body, offer, in_file
 async def test_the_head_stays_raw_only_for_an_envelope_that_needs_smtputf8(bench):
     head = UTF8_HEAD + "To: jörg@one.test, ana@bücher.test\r\n".encode()
     preparer, arguments = bench.preparer(bench.key()), (TO_MANY, bench.content(head), MODERN, None)
-    assert bench.preparer().as_is(*arguments, international=True).utf8
+    assert (await bench.preparer().prepare(*arguments, international=True)).utf8
     raw, encoded = await preparer.prepare(*arguments, international=True), await preparer.prepare(*arguments)
     assert raw.utf8 and raw.content.head.endswith(head)
     assert not encoded.utf8 and sent(encoded).isascii() and b"ana@xn--bcher-kva.test" in sent(encoded)
@@ -148,7 +147,6 @@ async def test_what_ses_replaces_is_not_signed(bench, host, is_ses):
 async def test_a_route_rewrites_then_repairs_then_signs(bench):
     content = bench.content(b"DKIM-Signature: theirs\r\nFrom: cron@db1.lan\r\nX-Set: old\r\n", GERMAN)
     provider = route(rewrite_from="relay@app.test", headers={"X-Set": "new"})
-    assert bench.preparer().as_is(MESSAGE, content, MODERN, provider) is None
     data = sent(await bench.preparer(bench.key()).prepare(MESSAGE, content, SEVEN_BIT, provider))
     assert bench.verifies(data) and data.isascii() and b"theirs" not in data
     assert parsed(data).get_all("X-Set") == ["new"] and parsed(data)["Reply-To"] == "cron@db1.lan"
@@ -191,7 +189,6 @@ async def test_who_gets_a_signature(bench, changes, head, is_signed):
     }
     preparer = bench.preparer(bench.key(), users=users)
     arguments = replace(MESSAGE, **changes), bench.content(head), MODERN, None
-    assert (preparer.as_is(*arguments) is None) == is_signed
     assert sent(await preparer.prepare(*arguments)).startswith(b"DKIM-Signature:") == is_signed
 
 

@@ -92,6 +92,7 @@ async def test_an_outcome_is_held_until_it_can_be_written_and_new_mail_is_refuse
 async def test_freed_space_is_given_back(store):
     many = await asyncio.gather(*(add(store, body=b"x" * 200_000) for _ in range(100)))
     await finish(store, State.DELIVERED, *(new.rows[0] for new in many))
+    await store.writer.run(lambda db: db.execute("PRAGMA wal_checkpoint(PASSIVE)"))
     assert store.folder.database.stat().st_size > 10_000_000
     await store.give_back_space()
     assert store.folder.database.stat().st_size < 1_000_000

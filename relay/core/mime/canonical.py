@@ -14,14 +14,14 @@ _SPACES: Final = re.compile(rb"  +")
 def canonical_field(name: bytes, field: bytes) -> bytes:
     """Without a CRLF. `name` is in lower case."""
     value = field.partition(b":")[2].replace(b"\r\n", b"").replace(b"\t", b" ")
-    return name + b":" + _SPACES.sub(b" ", value).strip(b" ")
+    return name + b":" + (_SPACES.sub(b" ", value) if b"  " in value else value).strip(b" ")
 
 
 def _without_spare_space(text: bytes) -> bytes:
     # A search for one byte runs at memory speed, a hundred times as fast as one for two.
     if b"\t" in text:
         text = text.replace(b"\t", b" ")
-    if b" " in text and _SPARE_SPACE.search(text):
+    if (first := text.find(b" ")) >= 0 and _SPARE_SPACE.search(text, first, text.rfind(b" ") + 2):
         text = _SPACES.sub(b" ", text).replace(b" \r\n", b"\r\n")
     return text
 

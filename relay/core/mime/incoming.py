@@ -106,7 +106,9 @@ class WireReader:
         if not self.long_lines:
             first_break = piece.find(b"\r")
             self._column += len(piece) if first_break < 0 else first_break
-            self.long_lines = self._column > LONGEST_LINE or has_long_line(uneven if piece is given else piece)
+            self.long_lines = self._column > LONGEST_LINE or has_long_line(
+                uneven if piece is given else piece
+            )
             if first_break >= 0:
                 self._column = len(piece) - piece.rfind(b"\n") - 1
         return piece

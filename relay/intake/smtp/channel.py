@@ -254,7 +254,8 @@ class Channel(SMTP):
         if not self._is_lost:
             self._is_lost = True
             super().connection_lost(None)
-            self._client_connected_cb = None  # A bound method forms a cycle, which would keep our buffers alive.
+            # A bound method forms a cycle, which would keep our buffers alive.
+            self._client_connected_cb = None
             self.closed()
 
     def suspend_timeout(self) -> None:
