@@ -22,6 +22,7 @@ from relay.intake.smtp.proxy import client_behind
 from relay.intake.smtp.tls_failures import log_tls_failure
 from relay.log import log
 
+_ACCEPTED_AT_ONCE: Final = 32
 _STRANGERS_SHARE: Final = 0.9  # The rest of the connections are kept for trusted_networks.
 
 
@@ -133,19 +134,21 @@ class Listeners:
             self._loop.add_reader(listener.socket, self._accept, listener)
 
     def _accept(self, listener: _Listener) -> None:
-        try:
-            connection, peer = listener.socket.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError as error:  # Out of descriptors. The port stays readable, so waiting on it would spin.
-            log.error("intake.cannot_accept", error=error.strerror)
-            self._loop.remove_reader(listener.socket)
-            self._loop.call_later(0.5, self._watch, listener)
-            return
-        connection.setblocking(False)
-        task = self._loop.create_task(self._greet(listener, connection, peer[0]))
-        self._greeting.add(task)
-        task.add_done_callback(self._greeting.discard)
+        """Taking only one at each turn of the loop would make the clients of a busy relay queue up."""
+        for _ in range(_ACCEPTED_AT_ONCE):
+            try:
+                connection, peer = listener.socket.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:  # Out of descriptors. The port stays readable, so waiting would spin.
+                log.error("intake.cannot_accept", error=error.strerror)
+                self._loop.remove_reader(listener.socket)
+                self._loop.call_later(0.5, self._watch, listener)
+                return
+            connection.setblocking(False)
+            task = self._loop.create_task(self._greet(listener, connection, peer[0]))
+            self._greeting.add(task)
+            task.add_done_callback(self._greeting.discard)
 
     async def _greet(self, listener: _Listener, connection: socket.socket, address: str) -> None:
         limits, settings = self._admission.settings().limits, listener.settings
