@@ -121,14 +121,19 @@ class Sqlite(Database):
             self._connection.commit()
         except BaseException:
             self._roll_back()
+            self._checkpoint()  # On a full disk the log cannot grow, but it can be used again from its start.
             raise
         finally:
             self._commit_time += (time.monotonic() - began - self._commit_time) / 8
         self._commits_to_checkpoint -= 1
         if not self._commits_to_checkpoint:
-            self._commits_to_checkpoint = _COMMITS_A_CHECKPOINT
-            with contextlib.suppress(sqlite3.Error):  # The commit is made, whatever becomes of this.
-                self.execute("PRAGMA wal_checkpoint(PASSIVE)")
+            self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        """Copy the log into the database. If that fails, the log still has everything."""
+        self._commits_to_checkpoint = _COMMITS_A_CHECKPOINT
+        with contextlib.suppress(sqlite3.Error):
+            self.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def _roll_back(self) -> None:
         with contextlib.suppress(sqlite3.Error):

@@ -52,6 +52,29 @@ def test_any_message_split_anywhere(sent, cuts, stuffed):
     check(sent, cuts, stuffed=stuffed)
 
 
+@settings(max_examples=300)
+@given(
+    st.sampled_from([0, 1, 76, 995, 996, 997, 998, 999]),
+    st.lists(st.tuples(st.integers(0, 40_000), st.sampled_from(PIECES), st.booleans()), max_size=2),
+    MESSAGES,
+    MESSAGES,
+    st.lists(st.integers(0, 40_000), max_size=1),
+    st.booleans(),
+)
+def test_a_flaw_is_found_in_or_beside_lines_of_one_length(width, flaws, before, after, cuts, stuffed):
+    lines = (b"x" * width + b"\r\n") * (20_000 // (width + 2))
+    for place, flaw, keeps_length in flaws:
+        place %= len(lines)
+        lines = lines[:place] + flaw + lines[place + len(flaw) * keeps_length :]
+    check(before + lines + after, cuts, stuffed=stuffed)
+
+
+def test_a_flaw_is_found_at_each_place_of_a_line_that_keeps_its_length():
+    lines = b"xxxxxx\r\n" * 2100
+    for start, offset, flaw in itertools.product((0, 8400, 16_784), range(16), (b"\r", b"\n", b"x", b".")):
+        check(lines[: start + offset] + flaw + lines[start + offset + 1 :], [], stuffed=offset % 2 == 0)
+
+
 def test_every_short_message_split_at_each_byte():
     for length in range(6):
         for letters in itertools.product(b"\r\n.a", repeat=length):

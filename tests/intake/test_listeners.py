@@ -1,5 +1,6 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -13,6 +14,14 @@ def test_each_listener_has_its_own_class_and_trust(relay, connect):
     connect(relay, 1).submit()
     assert connect(relay, 2).codes(ENVELOPE, 2) == [250, 550]
     assert [event.mail_class for event in relay.events("accepted")] == ["urgent", "bulk"]
+
+
+def test_every_client_of_a_burst_is_greeted(relay):
+    with ExitStack() as clients:
+        burst = [
+            clients.enter_context(socket.create_connection((relay.host, relay.port), 10)) for _ in range(80)
+        ]
+        assert {client.recv(4) for client in burst} == {b"220 "}
 
 
 def test_a_reload_drops_no_connection_and_applies_to_its_next_message(relay, connect):
