@@ -152,7 +152,7 @@ class Worker:
         if self._recorded and not self._recorded.done():
             await self._attempts.hurried(self._recorded)
         job, attempts = self.job, self._attempts
-        return job is not None and (attempts.is_alone or await attempts.may_send_body(job))
+        return job is not None and (not attempts.shares_store or await attempts.may_send_body(job))
 
     def take_next_attempt(self) -> bool:
         self._next_job = self._crew.find_next_job(self)

@@ -65,7 +65,7 @@ class Database(ABC):
         """Run a statement in which `{rows}` stands for a SELECT that gives these rows, and count its changes.
 
         Later in it, a column and `{in_rows}` say that the column is among their ids, for the planner's sake.
-        An UPDATE names the rows `new`. An INSERT that takes them as they are has `{values}` instead.
+        An UPDATE must join them as `FROM ({rows}) AS new`. A plain INSERT has `{values}` in their place.
         """
 
     @abstractmethod

@@ -11,10 +11,10 @@ from typing import Final
 from relay.store.database import StoreError
 
 # SQLite copies its log into the database when the log has so many bytes. A page is copied once, however many
-# bodies have passed through it, so a long log spares the disk. A small disk cannot keep the room for one.
+# bodies have passed through it, so a long log spares the disk. But it needs room for itself and for its copy.
 _LONG_WAL: Final = 48_000_000
 _SHORT_WAL: Final = 4_000_000
-_SMALL_DISK: Final = 4_000_000_000
+_RESERVE_FOR_LONG_WAL: Final = 100_000_000
 _ONE_COMMIT: Final = 2_000_000
 _OUTCOME: Final = 4096  # A recipient's last reply and events, and the words of a DSN.
 _RETURNED: Final = 50_000  # The most of a message that a DSN returns.
@@ -34,14 +34,15 @@ class FolderInUse(StoreError):
 
 
 class DataFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, reserve: int = 0) -> None:
+        """`reserve` is the free space that the relay is set to keep when it starts."""
         self.path = path
         self.database = path / "queue.db"
         self.bodies = path / "bodies"
         self.scratch = path / "scratch"  # Emptied at each start.
         self.copied_mark = path / "copied-to-postgresql"
         self.control_socket = path / "control.sock"
-        self.longest_wal = _SHORT_WAL
+        self.longest_wal = _LONG_WAL if reserve >= _RESERVE_FOR_LONG_WAL else _SHORT_WAL
         self._lock: int | None = None
         self._free = 0
         self._measured_at = 0.0
@@ -76,7 +77,6 @@ class DataFolder:
                 f"another relay is using {self.path}. Stop it, or give this one its own data_dir"
             ) from None
         self._lock = lock
-        self.longest_wal = _LONG_WAL if shutil.disk_usage(self.path).total > _SMALL_DISK else _SHORT_WAL
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.make(self.scratch)
 
@@ -123,7 +123,7 @@ class DataFolder:
         """
         self._free -= size + 65536
         # This is the most that `_room_for_outcomes` can give, and on most disks it is far from mattering.
-        needed = reserve + _LONG_WAL + _ONE_COMMIT + waiting * (_OUTCOME + _RETURNED)
+        needed = reserve + 2 * _LONG_WAL + _ONE_COMMIT + waiting * (_OUTCOME + _RETURNED)
         if self._free < needed:
             needed = max(reserve, self._room_for_outcomes(waiting))
         if self._free < needed or time.monotonic() - self._measured_at > 1:
@@ -140,6 +140,7 @@ class DataFolder:
         database, wal = self._sizes.values()
         # DSNs may copy every body that is in the database or its log, and a checkpoint copies the log.
         copies = min(waiting * _RETURNED, database + 2 * wal)
+        copies += self.longest_wal - _SHORT_WAL  # A long log may hold far more than the DSNs would return.
         return max(self.longest_wal - wal, 0) + _ONE_COMMIT + waiting * _OUTCOME + copies
 
     def _measure(self) -> int:

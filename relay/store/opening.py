@@ -23,7 +23,7 @@ _LONGEST_MIGRATION: Final = 600.0
 
 async def open_store(settings: Settings, ownership: Ownership) -> Store:
     """Takes the data folder's lock. Raises StoreError with what to do about it."""
-    folder = DataFolder(settings.data_dir)
+    folder = DataFolder(settings.data_dir, settings.limits.min_free_disk)
     async with contextlib.AsyncExitStack() as undo:
         undo.callback(folder.unlock)
         folder.lock()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import sqlite3
 import threading
 import time
@@ -43,13 +42,16 @@ _SETUP: Final = (
 
 @lru_cache(maxsize=1024)
 def _for_rows(sql: str, columns: Columns, count: int) -> str:
-    if count == 1 and sql.startswith("UPDATE"):  # A join makes temporary tables, which triple the cost.
-        sql = sql.replace("FROM ({rows}) AS new", "")
-        sql = re.sub(r"\bnew\.(\w+)", lambda column: f"?{columns.names.index(column[1]) + 1}", sql)
     row = f"({','.join('?' * len(columns.names))})"
     values = f"VALUES {','.join([row] * count)}"
     named = ", ".join(f"column{n} AS {name}" for n, name in enumerate(columns.names, 1))
     return sql.format(rows=f"SELECT {named} FROM ({values})", values=values, in_rows="IS NOT NULL")
+
+
+@lru_cache(maxsize=64)
+def _update_without_join(sql: str) -> str:
+    """For one row, given by name. The join would make temporary tables, which triple the cost."""
+    return sql.replace("FROM ({rows}) AS new", "").replace(" new.", " :").format(in_rows="IS NOT NULL")
 
 
 class Sqlite(Database):
@@ -76,6 +78,9 @@ class Sqlite(Database):
         return self._connection.execute(sql, parameters).fetchall()
 
     def with_rows(self, sql: str, columns: Columns, rows: Sequence[Sequence[object]]) -> int:
+        if len(rows) == 1 and sql.startswith("UPDATE"):
+            named = dict(zip(columns.names, rows[0], strict=True))
+            return self._connection.execute(_update_without_join(sql), named).rowcount
         if len(rows) == 1:
             return self._connection.execute(_for_rows(sql, columns, 1), rows[0]).rowcount
         if len(rows) > _ROWS_A_STATEMENT:
@@ -172,9 +177,9 @@ class SqliteSession(Session):
         except (sqlite3.Error, OSError) as error:
             raise StoreError(f"cannot open {path}: {error}; check its owner and mode") from None
         session = cls(connection, folder, read_only)
-        # Given the chance, the planner indexes a million rows for one query rather than use the key.
         wal, kept = folder.longest_wal, folder.longest_wal + _WAL_OVERSHOOT
         writing = (*_SETUP, f"wal_autocheckpoint = {wal // _PAGE}", f"journal_size_limit = {kept}")
+        # Given the chance, the planner indexes a million rows for one query rather than use the key.
         pragmas = ("automatic_index = OFF", *(("query_only = ON",) if read_only else writing))
         try:
             await session.run(lambda db: [db.execute(f"PRAGMA {pragma}") for pragma in pragmas])

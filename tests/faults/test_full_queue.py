@@ -33,6 +33,15 @@ async def test_it_drains_and_takes_mail_again(process, sink, body, refused):
     assert (await process.send("after@one.test"))[0] == 250
 
 
+def test_a_long_log_keeps_room_for_its_copy_even_if_a_reload_lowers_the_reserve(tmp_path):
+    folder = DataFolder(tmp_path, reserve=256_000_000)
+    for name in ("queue.db", "queue.db-wal"):
+        (tmp_path / name).touch()
+    folder.watch_database()
+    assert DataFolder(tmp_path, reserve=20_000_000).longest_wal < 5_000_000 < folder.longest_wal
+    assert folder._room_for_outcomes(waiting=1) > 1.9 * folder.longest_wal
+
+
 def test_the_room_that_is_kept_grows_with_the_backlog(tmp_path):
     folder = DataFolder(tmp_path)
     for name in ("queue.db", "queue.db-wal"):

@@ -92,6 +92,16 @@ def test_strangers_cannot_take_all_the_connections(relay, connect):
     relay.until(lambda: greetings("127.0.0.1", 1) == ["220"])
 
 
+@pytest.mark.relay(limits={"connections": 10}, listeners=[{"proxy_from": ["127.0.0.1"]}])
+def test_a_burst_through_a_balancer_gets_all_the_connections_that_there_are(relay, connect):
+    burst = [connect(relay, greet=False) for _ in range(10)]
+    surplus = [connect(relay, greet=False) for _ in range(15)]
+    assert {client.reply()[:3] for client in surplus} == {"421"}
+    for client in burst:
+        client.send(b"PROXY TCP4 127.0.0.1 127.0.0.1 1 25\r\n")
+    assert {client.reply()[:3] for client in burst} == {"220"}
+
+
 @pytest.mark.relay(limits={"connections_per_client": 1}, listeners=[{"proxy_from": ["127.0.0.1"]}])
 def test_an_ipv6_network_counts_as_one_client(relay, connect):
     headers = [b"PROXY TCP6 2001:db8:%b ::1 1 25\r\n" % end for end in (b":1", b":2", b"1::1")]

@@ -32,10 +32,11 @@ def _has_bare_line_ends(data: bytes) -> bool:
 
 
 def _without_even_lines(data: bytes) -> bytes:
-    """Without the lines around its middle that end in CRLF and have one legal length, so need no more checks.
+    """Cut out the run of even lines at its middle, if there is one. They need no further checks.
 
-    Most of a large message is such lines of base64. This blanks their ends and lets the C library search for
-    others. Without this shortcut, relaying a 5 MB message takes about a third more CPU.
+    Even lines end in CRLF and have one legal length, like the base64 that most of a large message is. This
+    blanks their ends and lets the C library search for others. Without this shortcut, relaying a 5 MB message
+    takes about a third more CPU.
     """
     middle = data.find(b"\r\n", len(data) // 2)
     width = data.find(b"\r\n", middle + 2, middle + LONGEST_LINE) - middle
@@ -106,9 +107,8 @@ class WireReader:
         if not self.long_lines:
             first_break = piece.find(b"\r")
             self._column += len(piece) if first_break < 0 else first_break
-            self.long_lines = self._column > LONGEST_LINE or has_long_line(
-                uneven if piece is given else piece
-            )
+            unchecked = uneven if piece == given else piece  # A stuffed dot makes any line longer.
+            self.long_lines = self._column > LONGEST_LINE or has_long_line(unchecked)
             if first_break >= 0:
                 self._column = len(piece) - piece.rfind(b"\n") - 1
         return piece

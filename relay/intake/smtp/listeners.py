@@ -75,6 +75,7 @@ class Listeners:
         self._loop = asyncio.get_running_loop()
         self._listeners: list[_Listener] = []
         self._greeting: set[asyncio.Task[None]] = set()
+        self._awaiting_header: set[socket.socket] = set()  # From a balancer, which names its client first.
         self.conversations: set[Conversation] = set()
         self._per_client = Counter[str]()
         self._all_gone = asyncio.Event()
@@ -157,9 +158,9 @@ class Listeners:
         try:
             full = len(self.conversations) >= limits.connections
             if not full and address in settings.proxy_from:
-                full = len(self._greeting) > limits.connections
-                address = address if full else await client_behind(connection)
-            address = _plain_form(address)
+                full = len(self._awaiting_header) >= limits.connections
+                address = address if full else await self._client_behind(connection)
+            address, full = _plain_form(address), full or len(self.conversations) >= limits.connections
             if full or not (address in settings.trusted_networks or self._has_room_for_stranger(address)):
                 log.warning("intake.too_many_connections", client=address)
                 connection.send(b"" if tls else b"421 4.3.2 Too many connections; try again later\r\n")
@@ -183,6 +184,13 @@ class Listeners:
                 log_tls_failure(address, error)
             else:
                 log.info("intake.not_connected", client=address, error=str(error) or repr(error))
+
+    async def _client_behind(self, connection: socket.socket) -> str:
+        self._awaiting_header.add(connection)
+        try:
+            return await client_behind(connection)
+        finally:
+            self._awaiting_header.discard(connection)
 
     def _has_room_for_stranger(self, address: str) -> bool:
         limits = self._admission.settings().limits
