@@ -75,9 +75,7 @@ class ClientProtocol(SMTPProtocol):
     @property
     def is_quiet(self) -> bool:
         """Nothing was said out of turn, which would put every later reply against the wrong command."""
-        if self.broken or self.replies or self._lines:
-            return False
-        return not (self._partial_line and self._partial_line[:1].isdigit())
+        return not (self.broken or self.replies or self._lines or self._partial_line[:1].isdigit())
 
     @property
     def tls_version(self) -> str:

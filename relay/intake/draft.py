@@ -106,11 +106,10 @@ class Draft:
         return Content(self._head, body, path, self._body_size + len(body), traits, checksum)
 
     def discard(self) -> None:
-        if self._pieces:
-            self._take()
+        self._take()
         if self._path or self._scratch:
             remove(self._path, self._scratch)
-            self._path = self._scratch = ""
+        self._path = self._scratch = ""
 
     def _hold(self, piece: bytes) -> None:
         self._pieces.append(piece)

@@ -151,8 +151,7 @@ class Worker:
         """A body waits for the last outcome's commit, so a crash repeats at most one message a connection."""
         if self._recorded and not self._recorded.done():
             await self._attempts.hurried(self._recorded)
-        job, attempts = self.job, self._attempts
-        return job is not None and (not attempts.shares_store or await attempts.may_send_body(job))
+        return self.job is not None and await self._attempts.may_send_body(self.job)
 
     def take_next_attempt(self) -> bool:
         self._next_job = self._crew.find_next_job(self)

@@ -81,8 +81,6 @@ class Sqlite(Database):
         if len(rows) == 1 and sql.startswith("UPDATE"):
             named = dict(zip(columns.names, rows[0], strict=True))
             return self._connection.execute(_update_without_join(sql), named).rowcount
-        if len(rows) == 1:
-            return self._connection.execute(_for_rows(sql, columns, 1), rows[0]).rowcount
         if len(rows) > _ROWS_A_STATEMENT:
             starts = range(0, len(rows), _ROWS_A_STATEMENT)
             return sum(self.with_rows(sql, columns, rows[at : at + _ROWS_A_STATEMENT]) for at in starts)

@@ -78,7 +78,7 @@ class Channel(SMTP):
                         line = await self._next_command()
                     verb, _, argument = (line or b"").partition(b" ")
                     if command := self._commands.get(verb.upper()):
-                        self._deadline = self.loop.time() + self._timeout_duration
+                        self._reset_timeout()
                         await command(self, argument.strip().decode(errors="surrogateescape"))
                     else:
                         await self._refuse_line(line)
